@@ -60,8 +60,9 @@ def get_workload(name, device="numpy-cpu"):
     return next(workload for workload in list_headline_workloads(device) if workload.name == name)
 
 
-def _generate_data_on_gpu(workload, backend):
+def generate_device_data(workload, device):
     """Return such data with a rank of at most 4,096, and entries of unit variance on average."""
+    backend = DEVICES[device]
     xp, generator = backend.xp, backend.create_generator(1)
     dtype = backend.get_float_dtype(64 if workload.dtype == "float64" else 32)
     rank = min(workload.row_count, workload.column_count, _MAX_GPU_RANK)
@@ -91,7 +92,7 @@ def load_data(workload, device="numpy-cpu"):
     if workload.path or not is_gpu(device):
         return to_device(_load_host_data(workload), device)
     release_gpu_memory()
-    return _generate_data_on_gpu(workload, DEVICES[device])
+    return generate_device_data(workload, device)
 
 
 @functools.cache

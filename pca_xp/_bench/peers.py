@@ -11,7 +11,7 @@ import numpy as np
 
 from pca_xp._backends.preprocessing import Array
 from pca_xp._backends.registry import get_backend
-from pca_xp._bench.devices import get_device_backend, is_gpu, to_numpy
+from pca_xp._bench.devices import is_gpu, to_numpy
 from pca_xp._bench.workloads import ComponentRequest, Workload
 from pca_xp._estimator.pca import PCA
 from pca_xp._solvers.registry import SOLVER_NAMES
@@ -130,8 +130,8 @@ def list_candidates(device: str, *, with_own_solvers: bool = False) -> list[Impl
         fit = functools.partial(_fit_like_sklearn, "cuml.decomposition", "full")
         found.append(Implementation("cuML", "cuML", "cuml", "covariance_eigh", fit))
     if is_gpu(device):
-        name, fit = PLAIN_RECIPE_NAME, functools.partial(_fit_plain_recipe, device)
-        found.append(Implementation(name, name, "pca_xp", "recipe", fit))
+        name = PLAIN_RECIPE_NAME
+        found.append(Implementation(name, name, "pca_xp", "recipe", fit_plain_recipe))
     return found
 
 
@@ -177,8 +177,8 @@ def _fit_lowrank(x: Array, k: Any) -> FitResult:
     return FitResult(variances, None, _create_projection(x, lambda _: axes[:, :k]))
 
 
-def _fit_plain_recipe(device: str, x: Array, k: ComponentRequest) -> FitResult:
-    xp, promoted = get_device_backend(device).xp, promote_half_precision(x)
+def fit_plain_recipe(x: Array, k: ComponentRequest) -> FitResult:
+    xp, promoted = get_backend(x).xp, promote_half_precision(x)
     centered, is_tall = promoted - xp.mean(promoted, axis=0), len(x) >= x.shape[1]
     gram_matrix = centered.T @ centered if is_tall else centered @ centered.T
     eigenvalues, eigenvectors = xp.linalg.eigh(gram_matrix)

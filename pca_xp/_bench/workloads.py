@@ -34,6 +34,10 @@ class Workload:
     def __str__(self) -> str:
         return f"{self.row_count:,} × {self.column_count:,} {self.dtype}, k = {self.k or 'all'}"
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.row_count, self.column_count
+
     def shrink(self, factor: float) -> Self:
         """Return the same kind of problem with `factor` times fewer rows and columns."""
         if self.path or factor == 1:

@@ -12,6 +12,7 @@ TOLERANCES = {"float32": (1e-4, 5e-6), "float64": (1e-9, 1e-12)}
 RESOLUTIONS = {"float16": 2.0**-11, "float32": 2.0**-22, "float64": 2.0**-49}
 STREAM_FLOOR = 1e-7
 SOLVERS = ["auto", *SOLVER_NAMES]
+_TINY = np.finfo(float).tiny
 
 
 def center_exactly(
@@ -53,6 +54,24 @@ def _get_reference(x, **options):
     return reference
 
 
+def compute_clause_ratios(data, spectrum, singular_values, components, rtol, floor):
+    """Return the largest error over its tolerance, for each clause that concerns the fit.
+
+    The centered `data` and the `components` are float64 arrays of one library, on any device.
+    """
+    expected, largest = spectrum[: len(components)], spectrum[0]
+    images, vectors = data @ components.T, to_numpy(components)
+    residuals = np.linalg.norm(to_numpy(data.T @ images) - vectors.T * expected**2, axis=0)
+    tolerances = rtol * expected + floor * largest + _TINY
+    ratios = {
+        "values": np.abs(singular_values - expected) / tolerances,
+        "lengths": np.abs(to_numpy((images * images).sum(0)) ** 0.5 - expected) / tolerances,
+        "residuals": residuals / (10 * rtol * expected**2 + floor * largest**2 + _TINY),
+        "orthonormal": np.abs(to_numpy(components @ components.T) - np.eye(len(vectors))) / rtol,
+    }
+    return {clause: float(errors.max()) for clause, errors in ratios.items()}
+
+
 def compute_error_ratios(pca, x, *, weights=None, stream=False, scores=None, index=()):
     """Return each clause's largest error over its tolerance. `index` selects from a batch."""
     components = to_numpy(pca.components_)[index]
@@ -71,25 +90,15 @@ def compute_error_ratios(pca, x, *, weights=None, stream=False, scores=None, ind
     fitted_scale = to_numpy(pca.scale_)[index] if pca.standardize else None
     rows, data, unit, spectrum = _get_reference(x, fitted_scale=fitted_scale, **options)
     actual = (actual / unit).astype(np.float64)
-    expected, largest = spectrum[: len(components)], spectrum[0]
-    images = data @ components.T
-    residuals = np.linalg.norm(data.T @ images - components.T * expected**2, axis=0)
-    tolerances = rtol * expected + floor * largest
-    tiny = np.finfo(float).tiny
-    ratios = {
-        "values": np.abs(actual - expected) / (tolerances + tiny),
-        "lengths": np.abs(np.linalg.norm(images, axis=0) - expected) / (tolerances + tiny),
-        "residuals": residuals / (10 * rtol * expected**2 + floor * largest**2 + tiny),
-        "orthonormal": np.abs(components @ components.T - np.eye(len(components))) / rtol,
-    }
+    ratios = compute_clause_ratios(data, spectrum, actual, components, rtol, floor)
     if scores is not None:
         longest = np.linalg.norm(rows, axis=1).max()
         errors = np.abs(
             (to_numpy(scores)[index].astype(np.float64) / unit).astype(np.float64)
             - rows @ components.T
         )
-        ratios["scores"] = errors / (10 * floor * longest + tiny)
-    return {clause: float(errors.max()) for clause, errors in ratios.items()}
+        ratios["scores"] = float(errors.max() / (10 * floor * longest + _TINY))
+    return ratios
 
 
 def assert_accuracy_guarantee(pca, x, given=None, **options):
