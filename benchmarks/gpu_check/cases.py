@@ -64,7 +64,7 @@ def compare_functions(section, device, own_function, peers, describe=lambda resu
 
 
 def create_fit_checker(x, workload, device):
-    """Return `describe` for a fitted `PCA`, which must keep the guarantee, or a peer's variances."""
+    """Return `describe` for a peer's variances, or for a `PCA`, which must keep the guarantee."""
     true_variances, backend = compute_true_variances(x, workload, device), DEVICES[device]
 
     def describe_fit(result, name):

@@ -1,6 +1,7 @@
 """The array primitives that the mathematics uses, each with a portable Array API default."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,10 +16,12 @@ from pca_xp._backends.preprocessing import Array, DType
 from pca_xp._core.errors import SolverError
 from pca_xp._core.floating_point import EPSILON, HostArray
 from pca_xp._core.progress import track_progress
+from pca_xp._core.slicing import round_up
 
 # Rows that are accumulated in the working dtype before the sum moves to the accumulation dtype.
 MAX_RUN_LENGTH = 4096
 _DLPACK_CPU = 1
+_ROW_ALIGNMENT = 4  # elements; a kernel loads 16 bytes at once only from an aligned address
 
 type CountSelector = Callable[[HostArray], int]
 type Eigh = Callable[[Array, CountSelector | None], tuple[HostArray, Array]]
@@ -136,10 +139,27 @@ class Backend:
         return np.from_dlpack(compat.to_device(x, default_device), device="cpu")
 
     def read_arrays(self, *arrays: Array) -> Sequence[HostArray]:
-        """Return arrays of one shape and dtype on the host, with one read from the device."""
+        """Return floating arrays of one shape on the host, with one read from the device."""
         if not self.cost_model.read_seconds:
             return [self.to_host(x) for x in arrays]
-        return tuple(self.to_host(self.xp.stack(arrays)))
+        packed = self.xp.concat(arrays) if arrays[0].ndim else self.xp.stack(arrays)
+        return tuple(self.to_host(packed).reshape(len(arrays), *arrays[0].shape))
+
+    def upload_rows(self, vectors: Sequence[HostArray | None], dtype: DType) -> list[Array]:
+        """Return each vector as a row of shape (..., 1, length), with one upload. None remains."""
+        if not self.cost_model.read_seconds:
+            return [None if v is None else self.from_host(v[..., None, :], dtype) for v in vectors]
+        sizes = [0 if v is None else round_up(v.size, _ROW_ALIGNMENT) for v in vectors]
+        *starts, total_size = itertools.accumulate(sizes, initial=0)
+        present = {i: (starts[i], v) for i, v in enumerate(vectors) if v is not None}
+        packed = np.zeros(total_size, f"float{self.get_bits(dtype)}")
+        for start, vector in present.values():
+            packed[start : start + vector.size] = vector.ravel()
+        uploaded, rows = self.from_host(packed, dtype), [None] * len(vectors)
+        for index, (start, vector) in present.items():
+            shape = *vector.shape[:-1], 1, vector.shape[-1]
+            rows[index] = self.xp.reshape(uploaded[start : start + vector.size], shape)
+        return rows
 
     def from_host(self, x: Any, dtype: DType) -> Array:
         rounded = np.asarray(x, dtype=f"float{self.get_bits(dtype)}")
@@ -274,9 +294,19 @@ class Backend:
         """Return sums in the accumulation dtype, accurate to a few roundings of `x.dtype`."""
         return self.xp.sum(x, axis=-2, dtype=self.accumulation_dtype)
 
-    def compute_row_ranges(self, x: Array) -> Sequence[HostArray]:
-        """Return the minimum and the maximum of each row."""
-        return self.read_arrays(self.xp.min(x, axis=-1), self.xp.max(x, axis=-1))
+    def compute_max_magnitudes(self, x: Array, axis: int) -> Array:
+        """Return the largest magnitude along `axis`, which keeps a length of 1."""
+        return self.xp.max(self.xp.abs(x), axis=axis, keepdims=True)
+
+    def take_row_entries(self, rows: Array, indices: Array) -> Array:
+        """Return one entry of each row. `indices` has the shape (..., k, 1)."""
+        return self.xp.take_along_axis(rows, indices, axis=-1)
+
+    def clip(self, x: Array, low: float, high: float) -> Array:
+        return self.xp.clip(x, low, high)
+
+    def zero_nonfinite(self, x: Array) -> Array:
+        return self.xp.where(self.xp.isfinite(x), x, 0.0)
 
     def get_diagonal(self, matrix: Array) -> Array:
         return self.xp.linalg.diagonal(matrix)
@@ -299,8 +329,12 @@ class Backend:
         return float(self.xp.max(self.xp.abs(x)))
 
     def compute_squared_norms(self, rows: Array) -> Array:
+        return self.compute_row_products(rows, rows)
+
+    def compute_row_products(self, left: Array, right: Array) -> Array:
+        """Return the inner product of each row of `left` with that of `right`."""
         # NumPy's `vecdot` would wake the BLAS threads, which then spin during the next pass.
-        return self.xp.sum(rows * rows, axis=-1)
+        return self.xp.sum(left * right, axis=-1)
 
     # Decompositions. Vectors are rows.
 

@@ -17,7 +17,6 @@ from pca_xp._backends.cpu.padding import call_padded_eigh
 from pca_xp._backends.cuda.eigh import call_gpu_eigh
 from pca_xp._backends.cuda.split import MIN_COMPUTE_CAPABILITY, SplitKernels
 from pca_xp._backends.cuda.torch_ops import TorchHalfOps
-from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.panels import fill_gram_matrix
 from pca_xp._backends.preprocessing import Array, DType
 from pca_xp._backends.protocol import BlockKernels
@@ -238,10 +237,19 @@ class TorchBackend(TorchOps, Backend):
         # PyTorch adds in a cascade, and `dtype=` would first convert a copy of the whole block.
         return self.cast(x.sum(-2), self.accumulation_dtype)
 
-    def compute_row_ranges(self, x: Array) -> Sequence[HostArray]:
-        if not self.cost_model.read_seconds:
-            return NUMPY_BACKEND.compute_row_ranges(self.to_host(x))
-        return self.read_arrays(x.amin(-1), x.amax(-1))
+    def compute_max_magnitudes(self, x: Array, axis: int) -> Array:
+        if self.cost_model.read_seconds:  # one launch; on a CPU, this norm is not vectorized
+            return torch.linalg.vector_norm(x, math.inf, dim=axis, keepdim=True)
+        return x.abs().amax(axis, keepdim=True)
+
+    def take_row_entries(self, rows: Array, indices: Array) -> Array:
+        return rows.gather(-1, indices)
+
+    def clip(self, x: Array, low: float, high: float) -> Array:
+        return x.clip(low, high)
+
+    def zero_nonfinite(self, x: Array) -> Array:
+        return x.nan_to_num(0.0, 0.0, 0.0)
 
     def get_diagonal(self, matrix: Array) -> Array:
         return matrix.diagonal(0, -2, -1)

@@ -101,9 +101,9 @@ class CenteredMatrix:
         if kernels.requires_scaling:  # no element exceeds the largest column norm
             max_norm = round_to_power_of_two(self.standardization.max_diagonal**0.5)
             divisor = float(2 * max_norm / FLOAT16_MAGNITUDES[1])
-            scale = preprocessing.scale
-            scale = backend.xp.ones_like(preprocessing.mean_high) if scale is None else scale
-            preprocessing = preprocessing._replace(scale=scale * divisor)
+            mean, scale = preprocessing.mean_high, preprocessing.scale
+            scale = backend.xp.full_like(mean, divisor) if scale is None else scale * divisor
+            preprocessing = preprocessing._replace(scale=scale)
 
         def multiply_block(block: Block) -> Array:
             return kernels.compute_gram_matrix(block, preprocessing, is_transposed=is_transposed)
@@ -196,12 +196,14 @@ class CenteredMatrix:
     @functools.cached_property
     def _product_preprocessing(self) -> Preprocessing:
         """In float32, omit a `mean_low` of up to sqrt(eps); precision promotion recomputes it."""
-        if not self.can_promote or self.kernels.requires_scaling:  # which subtract it at no cost
+        if not self.can_promote or self.kernels.requires_scaling:
             return self._exact_preprocessing
         return self._create_preprocessing(self.backend.get_eps(self.dtype) ** 0.5)
 
     def _create_preprocessing(self, max_omitted_norm: float) -> Preprocessing:
-        source = self._get_source()
+        source, on_device = self._get_source(), self.standardization.get_device_preprocessing()
+        if on_device and self.kernels.requires_scaling:  # which subtract two terms at no cost
+            return on_device
         is_sparse = source.is_lazy or source.traits.is_sparse  # a lazy source may have such chunks
         return self.standardization.create_preprocessing(
             self.backend, self.dtype, max_omitted_norm, is_sparse=is_sparse

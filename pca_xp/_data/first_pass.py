@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from pca_xp._backends.preprocessing import Block, DType, Preprocessing, preprocess
+from pca_xp._backends.base import Backend
+from pca_xp._backends.preprocessing import Array, Block, DType, Preprocessing, preprocess
 from pca_xp._backends.protocol import BlockKernels
 from pca_xp._core.errors import InsufficientPrecisionError
 from pca_xp._core.floating_point import (
@@ -13,14 +14,14 @@ from pca_xp._core.floating_point import (
     split_mean,
 )
 from pca_xp._data import scaling
-from pca_xp._data.local import LocalSource
+from pca_xp._data.local import ColumnSums, LocalSource
 from pca_xp._data.resolution import (
     describe_resolution,
     exclude_varying_columns,
     get_initial_resolution,
 )
 from pca_xp._data.standardization import upload_preprocessing
-from pca_xp._data.statistics import SufficientStatistics, compute_outer_product
+from pca_xp._data.statistics import SufficientStatistics
 
 _MAX_PASSES = 8
 _MIN_SQUARE, _MAX_SQUARE = (limit**2 for limit in SAFE_MAGNITUDES[64])
@@ -49,12 +50,12 @@ def _compute_by_blocks(
     backend, dtype, weight_sum = source.backend, kernels.dtype, source.weight_sum
     bits = backend.get_bits(dtype)
     is_float16 = with_scatter and kernels.requires_scaling
-    mean_estimate, scale_factors = _estimate_mean_and_scale(source, dtype, is_float16)
+    preprocessing = _estimate_preprocessing(source, dtype, is_float16)
     pass_count, is_range_known = 0, False
     while True:
-        preprocessing = upload_preprocessing(backend, dtype, mean_estimate, None, scale_factors)
-        sums, raw_squares, scatter_matrix = source.sum_columns(
-            kernels, preprocessing, with_gram_matrix=with_scatter
+        column_sums = source.sum_columns(kernels, preprocessing, with_gram_matrix=with_scatter)
+        sums, raw_squares, mean_estimate, scale_factors = _read_pass(
+            backend, column_sums, preprocessing
         )
         pass_count += 1
         if not is_range_known:
@@ -64,7 +65,9 @@ def _compute_by_blocks(
             )
             pass_count += extra_pass_count
             if exact_factors is not None:
-                scale_factors = exact_factors
+                preprocessing = upload_preprocessing(
+                    backend, dtype, mean_estimate, None, exact_factors
+                )
                 continue
         correction = sums / weight_sum
         squares = np.maximum(raw_squares - sums * correction, 0.0)
@@ -82,13 +85,21 @@ def _compute_by_blocks(
             if is_float16:
                 raise InsufficientPrecisionError(f"the mean is inexact after {pass_count} passes")
             break
+        preprocessing = upload_preprocessing(backend, dtype, improved_estimate, None, scale_factors)
         # Deviations from the new estimate may be too small for the current float16 scale.
-        mean_estimate, is_range_known = improved_estimate, not is_float16
+        is_range_known = not is_float16
 
+    scatter_matrix, centering = column_sums.gram_matrix, None
     if scatter_matrix is not None:
-        scaled_correction = correction * weight_sum**0.5
-        scatter_matrix -= compute_outer_product(backend, scaled_correction, scatter_matrix.dtype)
-    # The correction was one more eigenvalue of the matrix that the kernels formed.
+        row = _divide_by_weight_sum(source, column_sums.sums, 0.5, scatter_matrix.dtype)
+        scatter_matrix -= row.mT * row
+        if scale_factors is not None and scaling.can_remove_scale(scale_factors, squares):
+            scatter_matrix *= preprocessing.scale.mT * preprocessing.scale
+            squares, scale_factors = squares * scale_factors**2, None
+    elif kernels.requires_scaling and scale_factors is None and (cancellation <= 3).all():
+        mean_low_row = _divide_by_weight_sum(source, column_sums.sums, 1, dtype)
+        centering = Preprocessing(preprocessing.mean_high, mean_low_row)
+    # Add the rounding error of the rank-one mean correction to `per_diagonal`.
     per_diagonal, per_eigenvalue = kernels.get_error_bound(is_formed=True)
     per_diagonal += per_eigenvalue * float(cancellation.clip(max=3).sum(axis=-1).max())
     return SufficientStatistics(
@@ -104,7 +115,28 @@ def _compute_by_blocks(
         rounding_error=RoundingError(per_diagonal, per_eigenvalue),
         resolutions=describe_resolution(backend, source.stored_dtype)[0],
         pass_count=pass_count,
+        centering=centering,
     )
+
+
+def _read_pass(
+    backend: Backend, column_sums: ColumnSums, preprocessing: Preprocessing
+) -> tuple[HostArray, HostArray, HostArray, HostArray | None]:
+    """Return the sums, the sums of squares, the mean and the scale of a pass, with one read."""
+    rows = [
+        row[..., 0, :] for row in (preprocessing.mean_high, preprocessing.scale) if row is not None
+    ]
+    vectors = backend.read_arrays(column_sums.sums, column_sums.sums_of_squares, *rows)
+    sums, squares, mean, *scale = (vector.astype(np.float64, copy=False) for vector in vectors)
+    return sums, squares, mean, scale[0] if scale else None
+
+
+def _divide_by_weight_sum(source: LocalSource, sums: Array, power: float, dtype: DType) -> Array:
+    """Return `sums / weight_sum**power` as a row."""
+    backend, divisor = source.backend, source.weight_sum**power
+    if isinstance(divisor, np.ndarray):
+        divisor = backend.from_host(divisor, sums.dtype)
+    return backend.cast(sums / divisor, dtype)[..., None, :]
 
 
 def _compute_small_statistics(
@@ -141,21 +173,21 @@ def _compute_small_statistics(
     )
 
 
-def _estimate_mean_and_scale(
-    source: LocalSource, dtype: DType, is_float16: bool
-) -> tuple[HostArray, HostArray | None]:
-    """Return the mean of a row sample, which is exact for a constant column, and scale factors."""
-    backend, xp, sample = source.backend, source.backend.xp, source.read_sample_rows()
+def _estimate_preprocessing(source: LocalSource, dtype: DType, is_float16: bool) -> Preprocessing:
+    """Return the mean of a row sample, which is exact for a constant column, without a read."""
+    backend, sample = source.backend, source.read_sample_rows()
     if sample is None:
-        return np.zeros(source.shape[-1]), None
-    sample = backend.cast(sample, dtype)
-    differences = sample - sample[..., :1, :]
-    mean = sample[..., 0, :] + xp.mean(differences, axis=-2)
-    if not is_float16:
-        return backend.to_host(mean).astype(np.float64), None
-    mean, deviations = backend.read_arrays(mean, xp.max(xp.abs(differences), axis=-2))
-    scale_factors = scaling.estimate_float16_scale(source, deviations.astype(np.float64))
-    return mean.astype(np.float64), scale_factors
+        return upload_preprocessing(backend, dtype, np.zeros(source.shape[-1]))
+    first_row = backend.cast(sample[..., :1, :], dtype)
+    differences = backend.subtract(sample, first_row)
+    mean = first_row + backend.xp.mean(differences, axis=-2, keepdims=True)
+    if is_float16:
+        deviations = backend.compute_max_magnitudes(differences, -2)
+        return Preprocessing(mean, None, scaling.estimate_float16_scale(source, deviations))
+    is_integer = backend.describe_dtype(source.stored_dtype)[0] == "int"
+    bound = backend.peek_max_magnitude(mean) if is_integer else None
+    is_exact = bound is not None and bound * backend.get_eps(dtype) <= 0.5
+    return Preprocessing(mean, requires_integer_split=not is_exact)
 
 
 def _correct_scale(

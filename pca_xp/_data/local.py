@@ -15,7 +15,6 @@ from pca_xp._backends.preprocessing import AffineTransform, Array, Block, DType,
 from pca_xp._backends.protocol import BlockKernels
 from pca_xp._backends.selection import get_portable_kernels
 from pca_xp._core.errors import NonFiniteError, RangeError
-from pca_xp._core.floating_point import HostArray
 from pca_xp._data.partition import BY_ROWS, Partition, add_in_place, select_product_merge
 from pca_xp._data.traits import SourceTraits
 
@@ -34,8 +33,8 @@ type TransformProvider = Callable[[Backend, DType], TransformVariants]
 class ColumnSums(NamedTuple):
     """Weighted sums over the rows of the preprocessed data X."""
 
-    sums: HostArray
-    sums_of_squares: HostArray
+    sums: Array
+    sums_of_squares: Array
     gram_matrix: Array | None  # XᵀX
 
 
@@ -187,10 +186,9 @@ class LocalSource(abc.ABC):
             sums, second_moments = self.reduce_blocks(
                 sum_block, lambda a, b: (a[0] + b[0], merge(a[1], b[1])), partition
             )
-        squares = backend.get_diagonal(second_moments) if with_gram_matrix else second_moments
-        vectors = backend.read_arrays(sums, backend.cast(squares, sums.dtype))
-        sums, squares = (vector.astype(np.float64, copy=False) for vector in vectors)
-        return ColumnSums(sums, squares, second_moments if with_gram_matrix else None)
+        if with_gram_matrix:
+            return ColumnSums(sums, backend.get_diagonal(second_moments), second_moments)
+        return ColumnSums(sums, second_moments, None)
 
     def apply_gram_matrix(
         self,

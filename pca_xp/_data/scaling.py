@@ -14,14 +14,16 @@ from pca_xp._data.local import LocalSource
 from pca_xp._data.standardization import upload_preprocessing
 
 _SAMPLE_TARGET = 16  # for the sample's largest deviation; float16 overflows 2,000 times higher
-_MIN_FLOAT16_DEVIATION = 2.0**-100  # below this, the scale factor is no normal float32 number
+_MAX_FLOAT16_EXPONENT = 100  # beyond it, a scale factor or its reciprocal is no normal float32
 
 
-def estimate_float16_scale(source: LocalSource, sample_deviations: HostArray) -> HostArray:
+def estimate_float16_scale(source: LocalSource, sample_deviations: Array) -> Array:
     """Return scale factors for float16 from the largest deviations of an unweighted sample."""
-    mean_weight = source.weight_sum / source.shape[-2]
-    scale_factors = _round_deviations(sample_deviations * mean_weight**0.5) / _SAMPLE_TARGET
-    return scale_factors.clip(_MIN_FLOAT16_DEVIATION, 1 / _MIN_FLOAT16_DEVIATION)
+    xp, mean_weight = source.backend.xp, source.weight_sum / source.shape[-2]
+    # A column that is constant in the sample gets the factor of the largest one.
+    deviations = xp.where(sample_deviations > 0, sample_deviations, xp.max(sample_deviations))
+    exponents = xp.floor(xp.log2(deviations * (mean_weight**0.5 / _SAMPLE_TARGET)))
+    return 2.0 ** source.backend.clip(exponents, -_MAX_FLOAT16_EXPONENT, _MAX_FLOAT16_EXPONENT)
 
 
 def is_in_float16_range(
@@ -36,6 +38,12 @@ def is_in_float16_range(
     return bool((root_mean_squares >= FLOAT16_MAGNITUDES[0]).all())
 
 
+def can_remove_scale(scale_factors: HostArray, squares: HostArray) -> bool:
+    """Return whether float32 holds the scatter matrix of the columns without `scale_factors`."""
+    low, high = SAFE_MAGNITUDES[32]
+    return bool(scale_factors.min() > low and (scale_factors * (1 + squares) ** 0.5).max() < high)
+
+
 def select_float16_scale(
     source: LocalSource, squares: HostArray, max_deviations: HostArray
 ) -> HostArray | None:
@@ -43,7 +51,7 @@ def select_float16_scale(
     is_varying = max_deviations > 0
     if is_in_float16_range(source, squares[is_varying], max_deviations, is_per_column=True):
         return None
-    if (smallest := max_deviations[is_varying].min()) < _MIN_FLOAT16_DEVIATION:
+    if (smallest := max_deviations[is_varying].min()) < 2.0**-_MAX_FLOAT16_EXPONENT:
         raise InsufficientPrecisionError(
             f"a column's range of {smallest:.1e} cannot be scaled to float16"
         )

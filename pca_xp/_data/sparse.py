@@ -5,8 +5,6 @@ import itertools
 import math
 import operator
 
-import numpy as np
-
 from pca_xp._backends.cost_model import SPARSE_ENTRY_COST, SPARSE_PAIR_COST
 from pca_xp._backends.csr import Csr
 from pca_xp._backends.preprocessing import Array, DType, Preprocessing
@@ -113,10 +111,10 @@ class SparseSource(LocalSource):
             return xp.stack([matrix.sum_by_column(term) for term in terms])
 
         totals = backend.reduce_blocks(sum_stored_entries, self._partitioned.parts, operator.iadd)
-        entry_counts, entry_weights, sums, squares = backend.to_host(totals).astype(np.float64)
+        entry_counts, entry_weights, sums, squares = totals
         has_zeros = entry_counts < self.positive_weight_row_count
-        zero_weights = np.where(has_zeros, self.weight_sum - entry_weights, 0.0)
-        centered_zero = backend.to_host(-mean / scale)
+        zero_weights = xp.where(has_zeros, self.weight_sum - entry_weights, 0.0)
+        centered_zero = -mean / scale
         return ColumnSums(
             sums + zero_weights * centered_zero,
             squares + zero_weights * centered_zero * centered_zero,

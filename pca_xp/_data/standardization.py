@@ -35,10 +35,7 @@ def upload_preprocessing(
         and not (scale.min() > 1e-45 and scale.max() < 3.4e38)
     ):
         raise RangeError("The scale of a column is outside the range of float32. Rescale X.")
-    high_row, low_row, scale_row = (
-        None if vector is None else backend.from_host(vector[..., None, :], dtype)
-        for vector in (mean_high, mean_low, scale)
-    )
+    high_row, low_row, scale_row = backend.upload_rows((mean_high, mean_low, scale), dtype)
     requires_split = bool(max(mean_high.max(), -mean_high.min()) * backend.get_eps(dtype) > 0.5)
     return Preprocessing(high_row, low_row, scale_row, requires_split, mean_to_deviation_ratio)
 
@@ -129,6 +126,11 @@ class Standardization:
         return upload_preprocessing(
             backend, dtype, mean_high, None if is_omitted else mean_low, self._divisors, ratio
         )
+
+    def get_device_preprocessing(self) -> Preprocessing | None:
+        """Return the rows that the first pass has left on the device, unless others are needed."""
+        is_unchanged = self.is_centered and self._divisors is None
+        return self.statistics.centering if is_unchanged else None
 
     def _compute_relative_norm(self, row: HostArray) -> float:
         scaled = self.scale_row(row)

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array, DType
+from pca_xp._backends.preprocessing import Array, DType, Preprocessing
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.errors import RangeError
 from pca_xp._core.floating_point import (
@@ -39,6 +39,7 @@ class SufficientStatistics:
     # and negated while it has only integers, which are exact.
     resolutions: HostArray | float = 0.0
     pass_count: int = 1  # that computing these statistics took
+    centering: Preprocessing | None = None  # the mean on the device, for further passes
 
     @classmethod
     def create_empty(cls, backend: Backend, bits: int, feature_count: int) -> Self:
@@ -137,6 +138,7 @@ class SufficientStatistics:
             sums_of_squares=first.sums_of_squares + second.sums_of_squares + between**2,
             scatter_matrix=_add_scatter(first.scatter_matrix, second.scatter_matrix, between),
             scale_factors=scale_factors,
+            centering=None,
             resolutions=_merge_resolutions(
                 self.resolutions, other.resolutions, difference, mean_high
             ),
@@ -179,14 +181,10 @@ def concatenate_statistics(parts: list[SufficientStatistics]) -> SufficientStati
     )
 
 
-def compute_outer_product(backend: Backend, vector: HostArray, dtype: DType) -> Array:
-    row = backend.from_host(vector[..., None, :], dtype)
-    return row.mT * row
-
-
 def add_outer_product(matrix: Array, vector: HostArray) -> Array:
     """Return `matrix + vector vectorᵀ` as a new array."""
-    total = compute_outer_product(get_backend(matrix), vector, matrix.dtype)
+    row = get_backend(matrix).from_host(vector[..., None, :], matrix.dtype)
+    total = row.mT * row
     total += matrix
     return total
 

@@ -92,15 +92,9 @@ def _validate_range(model: Model, options: Options) -> Model:
 def normalize_signs(backend: Backend, components: Array, tolerance: Tolerance) -> Array:
     """Make the largest loading of each component positive; of several that tie, the first."""
     xp, tie_ratio = backend.xp, 1 - max(tolerance.rtol, 1e-7)
-    minima, maxima = backend.compute_row_ranges(components)
-    sums = maxima + minima
-    # The first test is cheaper, and suffices because no loading exceeds 1.
-    margins, tie_gap = abs(sums), 1 - tie_ratio
-    if margins.min() > 2 * tie_gap or (margins > tie_gap * (maxima - minima)).all():
-        signs = backend.from_host(np.sign(sums)[..., None], components.dtype)
-    else:
-        magnitudes = xp.abs(components)
-        is_largest = magnitudes >= tie_ratio * xp.max(magnitudes, axis=-1, keepdims=True)
-        indices = xp.argmax(backend.cast(is_largest, xp.int8), axis=-1, keepdims=True)
-        signs = xp.sign(xp.take_along_axis(components, indices, axis=-1))
-    return backend.to_contiguous(components) * signs
+    components = backend.to_contiguous(components)
+    thresholds = backend.compute_max_magnitudes(components, -1) * tie_ratio
+    # Every loading that ties is clipped to the threshold, and `argmax` returns the first of them.
+    indices = xp.argmax(xp.minimum(abs(components), thresholds), axis=-1, keepdims=True)
+    entries = backend.take_row_entries(components, indices)
+    return components * (entries / abs(entries))

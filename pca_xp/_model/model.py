@@ -72,8 +72,7 @@ class Model:
         max_whitening_count: int | None = None,
     ) -> Self:
         """Return a model on the device of `components`."""
-        from_host, dtype = get_backend(components).from_host, components.dtype
-        rows = [None if v is None else from_host(v[..., None, :], dtype) for v in vectors]
+        rows = get_backend(components).upload_rows(vectors, components.dtype)
         details = solver_name, report, annotations, max_whitening_count
         return cls(components, *rows, vectors, weight_sum, floor, *details)  # type: ignore[call-arg, arg-type]
 

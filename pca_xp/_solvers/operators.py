@@ -15,7 +15,7 @@ from pca_xp._core.report import Operand
 from pca_xp._data.centered import CenteredMatrix
 from pca_xp._data.traits import SourceTraits
 
-type Recurrence = Callable[[Array, Array], Array]
+type Recurrence = Callable[[Array, Array | None], Array]
 
 
 class OperatorTraits(NamedTuple):
@@ -81,7 +81,7 @@ class SymmetricOperator(Protocol):
         """Return `vectors @ A`."""
 
     def create_recurrence(self, factor: Array | float, shift: float) -> Recurrence:
-        """Return the function `(x, y) -> x @ (factor·A − shift·I) − y`."""
+        """Return the function `(x, y) -> x @ (factor·A − shift·I) − y`. None stands for zero."""
 
 
 class FormedOperator:
@@ -116,7 +116,9 @@ class FormedOperator:
         if copy_seconds > 2 * model.call_seconds:
             return _create_stepwise_recurrence(self.matmul, factor, shift)
         shifted = backend.shift_diagonal(self.matrix * factor, -shift)
-        return lambda x, y: backend.multiply_subtract(x, shifted, y)
+        return lambda x, y: (
+            backend.matmul(x, shifted) if y is None else backend.multiply_subtract(x, shifted, y)
+        )
 
 
 class DataOperator:
@@ -159,10 +161,10 @@ def _get_formed_dtype(kernels: BlockKernels) -> DType:
 def _create_stepwise_recurrence(
     matmul: Callable[[Array], Array], factor: Array | float, shift: float
 ) -> Recurrence:
-    def compute_next_term(x: Array, y: Array) -> Array:
+    def compute_next_term(x: Array, y: Array | None) -> Array:
         product = matmul(x)
         product *= factor
-        product -= shift * x + y
+        product -= shift * x if y is None else shift * x + y
         return product
 
     return compute_next_term

@@ -1,11 +1,14 @@
 """Chebyshev-filtered subspace iteration: a top-k solver that consists of matrix products."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.preprocessing import Array
+from pca_xp._backends.registry import get_backend
 from pca_xp._core.floating_point import HostArray
 from pca_xp._core.report import Operand
 from pca_xp._core.slicing import round_up
@@ -26,12 +29,15 @@ _WORKSPACE_BLOCK_COUNT = 12
 _MIN_OVERSAMPLING = 8
 _OVERSAMPLING_FACTORS = 1.5, 2, 3, 5, 10
 _MAX_ORTHONORMALIZATION_RETRIES = 2
+# It exceeds that of a random vector, because the first cutoff is too low to be fully effective.
+_INITIAL_RELATIVE_RESIDUAL = 2.0
 
 
 class SubspaceIteration:
-    """A polynomial filter on one block of vectors, with a Rayleigh–Ritz step only at the end.
+    """Rounds of a polynomial filter on one block of vectors, each ending in a Rayleigh–Ritz step.
 
-    It needs more products than Lanczos, but few reads from the device and one small `eigh`. See
+    The degrees of a round are fixed before it starts, so it needs no read from the device. Where
+    the spectrum decays, one round suffices: more products than Lanczos, but one small `eigh`. See
     Zhou and Saad 2007, "A Chebyshev–Davidson algorithm for large symmetric eigenproblems", and Saad
     2011, "Numerical Methods for Large Eigenvalue Problems", chapters 5 and 7.
     """
@@ -50,15 +56,14 @@ class SubspaceIteration:
         return _iterate_subspace(create_operator(matrix, operand), problem)
 
 
-class _Projection(NamedTuple):
-    """The operator on a basis V, divided by `_Subspace.scale_factor`."""
+class _RitzPairs(NamedTuple):
+    """The eigenpairs of the operator's projection on a basis V, in descending order."""
 
-    image: Array  # V A
-    matrix: Array  # V A Vᵀ
-    residuals: Array  # the negative of the image's part outside the basis
-    rayleigh_quotients: HostArray  # in the operator's own units, like `residual_norms`
+    values: HostArray
     residual_norms: HostArray
-    orthogonality_error: float
+    image: Array  # V A, divided by `_Subspace.scale_factor`
+    rotation: Array | None = None  # the vectors' coordinates in V; on the host for a small block
+    orthogonality_error: float = 0.0
 
 
 class _Subspace:
@@ -91,20 +96,48 @@ class _Subspace:
         rows = self.basis, self._sample_range(block_size - self.size)
         self.basis = apply_cholesky_qr(self._backend, self._backend.xp.concat(rows, axis=-2))
 
-    def project_operator(self) -> _Projection:
-        """Multiply the basis, and measure its convergence with one read from the device."""
+    def estimate_pairs(self) -> _RitzPairs | None:
+        """Take the basis itself as the Ritz vectors, with one read. None if it may be singular."""
+        image = self.apply_operator(self.basis)
+        quotients = self._backend.to_host(self._backend.compute_row_products(image, self.basis))
+        values = np.sort(quotients * self.scale_factor, axis=-1)[..., ::-1]
+        # Cholesky QR squares the condition number. The comparison is false for NaN, too.
+        if not (
+            values[..., -1] > 10 * self._backend.get_eps(self._dtype) ** 0.5 * values[..., 0]
+        ).all():
+            return None
+        return _RitzPairs(values, _INITIAL_RELATIVE_RESIDUAL * values, image)
+
+    def compute_ritz_pairs(self) -> _RitzPairs:
+        """Multiply the basis, and apply the Rayleigh–Ritz method, with one read."""
         backend, basis = self._backend, self.basis
         image = self.apply_operator(basis)
-        transposed = basis.mT
-        matrix = image @ transposed
-        residuals = backend.multiply_subtract(matrix, basis, image)
-        quotients, norms, row_sums = backend.read_arrays(
-            backend.get_diagonal(matrix),
-            backend.compute_row_norms(residuals),
-            backend.compute_row_norms(basis @ transposed, order=1),
+        projection = image @ basis.mT
+        residuals = backend.multiply_subtract(projection, basis, image)
+        matrices: Sequence[Array] = projection, residuals @ residuals.mT, basis @ basis.mT
+        if basis.ndim == 2 and self.size <= backend.cost_model.max_host_eigh_size:
+            backend, matrices = NUMPY_BACKEND, backend.read_arrays(*matrices)
+        projection, residual_products, overlaps = matrices
+        # A failed Cholesky QR shows in `overlaps`, and must not reach `eigh` as NaN.
+        ascending, vectors = backend.call_linalg("eigh", backend.zero_nonfinite(projection))
+        values, squared_norms, row_sums = backend.read_arrays(
+            ascending,
+            backend.compute_row_products(vectors.mT @ residual_products, vectors.mT),
+            backend.compute_row_norms(overlaps, order=1),
         )
-        scale, error = self.scale_factor, float(abs(row_sums - 1).max())
-        return _Projection(image, matrix, residuals, quotients * scale, norms * scale, error)
+        return _RitzPairs(
+            values=values[..., ::-1].clip(0) * self.scale_factor,
+            residual_norms=np.sqrt(abs(squared_norms[..., ::-1])) * self.scale_factor,
+            rotation=backend.reverse_rows(vectors.mT),
+            image=image,
+            orthogonality_error=float(abs(row_sums - 1).max()),
+        )
+
+    def get_rotation(self, pairs: _RitzPairs, count: int) -> Array:
+        """Return the coordinates of the first `count` Ritz vectors on the device."""
+        assert pairs.rotation is not None
+        rotation = pairs.rotation[..., :count, :]
+        return self._backend.transfer_array(rotation, get_backend(rotation), self._dtype)
 
     def _sample_range(self, count: int) -> Array:
         operator = self._operator
@@ -117,68 +150,54 @@ class _Subspace:
 def _iterate_subspace(operator: SymmetricOperator, problem: EigenProblem) -> EigenResult | Abort:
     backend, traits, count = operator.backend, operator.traits, problem.initial_component_count
     subspace = _Subspace(operator, _select_block_size(traits, problem, count)[1], problem.seed)
-    chebyshev, retry_count = ChebyshevFilter(operator, problem.tolerance.rtol), 0
-    # A small vector's overlap with a dominant one adds that fraction of λ₁ to its residual.
-    eps, spent_seconds = backend.get_eps(backend.accumulation_dtype), 0.0
-    max_overlap = min(
-        max(problem.tolerance.floor / 8, 8 * subspace.size * eps), problem.tolerance.rtol / 2
-    )
+    chebyshev, spent_seconds = None, 0.0
     while subspace.product_count < MAX_ITERATIONS:
-        if problem.tolerance.bits == backend.get_bits(backend.accumulation_dtype):
-            subspace.basis = apply_cholesky_qr(backend, subspace.basis)  # one pass is too inexact
-        projection = subspace.project_operator()
-        if not projection.orthogonality_error <= max_overlap:
-            retry_count += 1
-            is_finite = math.isfinite(projection.orthogonality_error)
-            if retry_count > _MAX_ORTHONORMALIZATION_RETRIES or not is_finite:
-                message = f"The rank is below the block size {subspace.size}."
-                return Abort("rank_deficient", message, subspace.product_count)
-            subspace.basis = apply_cholesky_qr(backend, subspace.basis)
-            continue
-        retry_count, image = 0, projection.image
-        values = np.sort(projection.rayleigh_quotients.clip(0), axis=-1)[..., ::-1]
+        # A block with new random vectors is not worth an `eigh`.
+        pairs = None if chebyshev else subspace.estimate_pairs()
+        chebyshev = chebyshev or ChebyshevFilter(operator, subspace.size, problem.tolerance.rtol)
+        if not (pairs := pairs or _compute_orthonormal_ritz_pairs(subspace, operator, problem)):
+            message = f"The rank is below the block size {subspace.size}."
+            return Abort("rank_deficient", message, subspace.product_count)
+        values, image, is_projected = pairs.values, pairs.image, pairs.rotation is not None
         count = problem.select_component_count(values, operator.trace)
-        if subspace.size < min(count + _MIN_OVERSAMPLING, traits.size):
-            if subspace.product_count > 2:  # the first estimates are too low to extrapolate
-                count = estimate_component_count(problem, values, operator.trace)
-                seconds, block_size = _select_block_size(traits, problem, count)
-                spent_seconds += seconds
-                byte_count = 8 * _WORKSPACE_BLOCK_COUNT * block_size * traits.size
-                if spent_seconds >= problem.budget_seconds or not can_allocate(backend, byte_count):
-                    message = f"The variance ratio requires about {count} components."
-                    return Abort("budget_exceeded", message, subspace.product_count)
-                subspace.enlarge_basis(block_size)
-                chebyshev = ChebyshevFilter(operator, problem.tolerance.rtol)
-                continue
-            count, ratio = subspace.size // 2, 100.0
-        else:
+        if subspace.size >= min(count + _MIN_OVERSAMPLING, traits.size):
             ratio = _compute_residual_ratio(
-                operator, problem, values, projection.residual_norms[..., :count]
+                operator, problem, values, pairs.residual_norms[..., :count]
             )
-        if ratio <= 1:
-            values, rotation = backend.eigh(projection.matrix)
-            values = values.clip(0) * subspace.scale_factor
-            count = min(problem.select_component_count(values, operator.trace), subspace.size)
-            requested = rotation[..., :count, :]
-            norms = backend.to_host(backend.compute_row_norms(requested @ projection.residuals))
-            norms = norms * subspace.scale_factor
-            ratio = _compute_residual_ratio(operator, problem, values, norms)
-            if ratio <= 1:
-                vectors = backend.cast(requested @ subspace.basis, operator.dtype)
-                error_bound = compute_ritz_error_bound(operator, values)
-                return EigenResult.create(
-                    values, vectors, operator.trace, error_bound, subspace.product_count
-                )
-            subspace.basis, image = rotation @ subspace.basis, rotation @ image
+        elif is_projected:
+            count = estimate_component_count(problem, values, operator.trace)
+            seconds, block_size = _select_block_size(traits, problem, count)
+            spent_seconds += seconds
+            byte_count = 8 * _WORKSPACE_BLOCK_COUNT * block_size * traits.size
+            if spent_seconds >= problem.budget_seconds or not can_allocate(backend, byte_count):
+                message = f"The variance ratio requires about {count} components."
+                return Abort("budget_exceeded", message, subspace.product_count)
+            subspace.enlarge_basis(block_size)
+            chebyshev = None
+            continue
+        else:  # the first estimates are too low to extrapolate
+            count, ratio = subspace.size // 2, 100.0
+        if is_projected and ratio <= 1:
+            vectors = subspace.get_rotation(pairs, count) @ subspace.basis
+            error_bound = compute_ritz_error_bound(operator, values)
+            return EigenResult.create(
+                values, vectors, operator.trace, error_bound, subspace.product_count
+            )
 
-        schedule = chebyshev.create_schedule(values, count, ratio)
-        seconds = _estimate_filter_seconds(traits, subspace.size, schedule.degrees)
+        # Extra products may cost a fifth of the round that they are likely to save.
+        extra_seconds = _estimate_round_seconds(traits, subspace.size, [1]) / 5
+        max_extra_degree = int(extra_seconds / traits.estimate_product_seconds(subspace.size))
+        schedule = chebyshev.create_schedule(values, count, ratio, max_extra_degree)
+        seconds = _estimate_round_seconds(traits, subspace.size, schedule.degrees)
         spent_seconds += seconds
         # The first Rayleigh quotients do not show the gaps yet.
-        forecast = seconds * schedule.remaining_fraction if subspace.product_count > 2 else 0.0
+        forecast = seconds * schedule.remaining_fraction if is_projected else 0.0
         if spent_seconds + forecast > problem.budget_seconds:
             message = f"Eigenvalues {count} and {subspace.size} are too close to separate."
             return Abort("budget_exceeded", message, subspace.product_count)
+        if is_projected:
+            rotation = subspace.get_rotation(pairs, subspace.size)
+            subspace.basis, image = rotation @ subspace.basis, rotation @ image
         subspace.basis = chebyshev.apply_schedule(
             schedule, subspace.basis, image, subspace.scale_factor
         )
@@ -186,15 +205,32 @@ def _iterate_subspace(operator: SymmetricOperator, problem: EigenProblem) -> Eig
     return Abort("budget_exceeded", f"No convergence in {MAX_ITERATIONS} products.", MAX_ITERATIONS)
 
 
+def _compute_orthonormal_ritz_pairs(
+    subspace: _Subspace, operator: SymmetricOperator, problem: EigenProblem
+) -> _RitzPairs | None:
+    """Repeat the Cholesky QR until the basis is orthonormal. Return None if it does not get so."""
+    backend, tolerance = operator.backend, problem.tolerance
+    # A small vector's overlap with a dominant one adds that fraction of λ₁ to its residual.
+    eps = backend.get_eps(backend.accumulation_dtype)
+    max_overlap = min(max(tolerance.floor / 8, 8 * subspace.size * eps), tolerance.rtol / 2)
+    is_one_pass_inexact = tolerance.bits == backend.get_bits(backend.accumulation_dtype)
+    for retry_count in range(_MAX_ORTHONORMALIZATION_RETRIES + 1):
+        for _ in range(is_one_pass_inexact + bool(retry_count)):
+            subspace.basis = apply_cholesky_qr(backend, subspace.basis)
+        pairs = subspace.compute_ritz_pairs()
+        if pairs.orthogonality_error <= max_overlap:
+            return pairs
+        if not math.isfinite(pairs.orthogonality_error):
+            break
+    return None
+
+
 def estimate_eigenvalue_lower_bounds(operator: SymmetricOperator, count: int) -> HostArray:
     """Return `count` Ritz values after a few power steps. None of them exceeds its eigenvalue."""
-    backend = operator.backend
     subspace = _Subspace(operator, min(round_up(count + count // 8, 16), operator.traits.size), 0)
-    subspace.basis = apply_cholesky_qr(backend, subspace.apply_operator(subspace.basis))
-    projection = subspace.project_operator()
-    if not projection.orthogonality_error < 1e-3:
-        return np.zeros(count)
-    return backend.eigh(projection.matrix, lambda _: 1)[0][:count].clip(0) * subspace.scale_factor
+    subspace.basis = apply_cholesky_qr(operator.backend, subspace.apply_operator(subspace.basis))
+    pairs = subspace.compute_ritz_pairs()
+    return pairs.values[:count] if pairs.orthogonality_error < 1e-3 else np.zeros(count)
 
 
 def _compute_residual_ratio(
@@ -222,15 +258,11 @@ def _select_block_size(
             min(degree, 3) if operator.bits > problem.tolerance.bits else (degree + 1) // 2
         )
         degrees = [1.0, 1.0, *[degree / cycle_count] * cycle_count]
-        seconds = _estimate_filter_seconds(operator, block_size, degrees)
-        seconds += operator.cost_model.estimate_eigh_seconds(block_size, 64, operator.batch_size)
-        candidates.append(
-            (seconds + 2 * _estimate_projection_seconds(operator, block_size), block_size)
-        )
+        candidates.append((_estimate_round_seconds(operator, block_size, degrees), block_size))
     return min(candidates, default=(math.inf, operator.size))
 
 
-def _estimate_filter_seconds(
+def _estimate_round_seconds(
     operator: OperatorTraits, block_size: int, degrees: list[int] | list[float]
 ) -> float:
     model = operator.cost_model
@@ -240,13 +272,9 @@ def _estimate_filter_seconds(
     # A small factorization reaches about a tenth of the rate of a large product.
     qr_seconds += 20 * operator.batch_size * block_size**3 / model.flop_rates[64]
     filter_seconds = sum(degrees) * product_seconds + len(degrees) * qr_seconds
-    return filter_seconds + _estimate_projection_seconds(operator, block_size)
-
-
-def _estimate_projection_seconds(operator: OperatorTraits, block_size: int) -> float:
-    model = operator.cost_model
-    overhead_seconds = 18 * model.call_seconds + model.read_seconds
-    return 3 * _estimate_block_product_seconds(operator, block_size) + overhead_seconds
+    ritz_seconds = 4 * _estimate_block_product_seconds(operator, block_size)
+    ritz_seconds += model.estimate_eigh_seconds(block_size, 64, operator.batch_size)
+    return filter_seconds + ritz_seconds + 50 * model.call_seconds + 2 * model.read_seconds
 
 
 def _estimate_block_product_seconds(operator: OperatorTraits, block_size: int) -> float:

@@ -8,9 +8,12 @@ from pca_xp._core.floating_point import HostArray
 from pca_xp._core.report import Operand
 from pca_xp._data.centered import CenteredMatrix
 from pca_xp._solvers.basis import sample_orthonormal_rows
+from pca_xp._solvers.chebyshev import apply_cholesky_qr
 from pca_xp._solvers.problem import Abort, EigenProblem, EigenResult
 from pca_xp._solvers.protocol import Solver
 from pca_xp._solvers.refinement import solve_and_refine
+
+_MAX_OVERLAP = 0.01  # of two right singular vectors, up to which one Cholesky QR suffices
 
 
 def solve_transposed(
@@ -32,8 +35,15 @@ def solve_transposed(
 
     is_nonzero = eigenvalues > (problem.tolerance.floor / 2) ** 2 * eigenvalues[..., :1]
     rank = int(is_nonzero.sum(axis=-1).max())
-    factors = np.where(is_nonzero, eigenvalues, np.inf)[..., :rank, None] ** -0.5
     left_vectors = backend.cast(left.eigenvectors[..., :rank, :], dtype)
+    product_error = matrix.kernels.get_error_bound(is_formed=False).per_eigenvalue * eigenvalues
+    error_bound = max(float(left.error_bound.max()), float(product_error.max()))
+    is_nearly_orthogonal = not batch_shape and error_bound < _MAX_OVERLAP * eigenvalues[-1]
+    if is_nearly_orthogonal and backend.cost_model.read_seconds and backend.supports_float64:
+        # One Cholesky QR scales and corrects such vectors, with neither an upload nor a read.
+        vectors = backend.cast(matrix.multiply_left(left_vectors), backend.accumulation_dtype)
+        return left._replace(eigenvectors=apply_cholesky_qr(backend, vectors))
+    factors = np.where(is_nonzero, eigenvalues, np.inf)[..., :rank, None] ** -0.5
     if rank:
         vectors = matrix.multiply_left(left_vectors * backend.from_host(factors, dtype))
     else:
@@ -46,10 +56,8 @@ def solve_transposed(
         vectors = backend.call_linalg("qr", backend.xp.concat([vectors, padding], axis=-2).mT)[0].mT
         return left._replace(eigenvalues=eigenvalues, eigenvectors=vectors)
 
-    product_error = matrix.kernels.get_error_bound(is_formed=False).per_eigenvalue * eigenvalues[0]
-    error_bound = max(float(left.error_bound), product_error)
     accurate_count = _count_accurate_vectors(problem, eigenvalues[:rank], error_bound)
-    vectors = _apply_cholesky_qr(backend, vectors, accurate_count)
+    vectors = _correct_vectors(backend, vectors, accurate_count)
     if null_count:  # any directions in the null space serve
         generator = backend.create_generator(problem.seed)
         null_vectors = sample_orthonormal_rows(backend, vectors, null_count, generator)
@@ -68,7 +76,7 @@ def _count_accurate_vectors(
     return int(np.count_nonzero(is_orthogonal & is_accurate))
 
 
-def _apply_cholesky_qr(backend: Backend, vectors: Array, accurate_count: int) -> Array:
+def _correct_vectors(backend: Backend, vectors: Array, accurate_count: int) -> Array:
     """Orthonormalize each row after the first `accurate_count` against all rows before it."""
     if accurate_count == vectors.shape[0]:
         return vectors

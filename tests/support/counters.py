@@ -8,27 +8,38 @@ import pytest
 
 _READING_FUNCTIONS = {"item", "tolist", "numpy", "cpu", "nonzero"}
 _READING_FUNCTIONS |= {f"__{name}__" for name in ("bool", "float", "int", "index", "array")}
-_METADATA_FUNCTIONS = {"__get__", "size", "stride", "numel", "is_floating_point", "__len__"}
 
 
 @dataclass
 class Counts:
     read_sizes: list = field(default_factory=list)  # the element count of each read from the device
     upload_sizes: list = field(default_factory=list)
-    operation_count: int = 0
+    # The name of each call that computes a tensor or reads one. Views and metadata are not listed.
+    operations: list = field(default_factory=list)
     eigh_count: int = 0  # on the device and on the host
 
 
 def count_operations(function):
     torch, counts = pytest.importorskip("torch"), Counts()
 
+    def is_computed(result, name, arguments):
+        results = result if isinstance(result, tuple) else (result,)
+        is_in_place = name.startswith(("__i", "__set")) or name.rstrip("_") + "_" == name
+        storages = {x.untyped_storage().data_ptr() for x in arguments if torch.is_tensor(x)}
+        is_new = (
+            torch.is_tensor(x) and x.untyped_storage().data_ptr() not in storages for x in results
+        )
+        return is_in_place or any(is_new)
+
     class CountingMode(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, call, types, args=(), kwargs=None):
-            if call.__name__ in _READING_FUNCTIONS:
+            name, result = call.__name__, call(*args, **(kwargs or {}))
+            if name in _READING_FUNCTIONS:
                 counts.read_sizes.append(args[0].numel())
-            counts.eigh_count += call.__name__ == "linalg_eigh"
-            counts.operation_count += call.__name__ not in _METADATA_FUNCTIONS
-            return call(*args, **(kwargs or {}))
+            if name in _READING_FUNCTIONS or is_computed(result, name, args):
+                counts.operations.append(name)
+            counts.eigh_count += name == "linalg_eigh"
+            return result
 
     with (
         mock.patch.object(np.linalg, "eigh", wraps=np.linalg.eigh) as host_eigh,
