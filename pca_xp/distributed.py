@@ -86,8 +86,8 @@ def _merge_moments(compute_local_moments: Callable[[], Moments], group: Any) -> 
 
 
 def _select_transport(group: Any, backend: Backend) -> Backend:
-    """Return the backend whose tensors the group can add. NCCL takes only those on a GPU."""
-    if "nccl" not in dist.get_backend_config(group):
-        return get_backend(torch.empty(0, device="cpu"))
-    is_on_gpu = isinstance(backend.device, torch.device) and backend.device.type == "cuda"
-    return backend if is_on_gpu else get_backend(torch.empty(0, device="cuda"))
+    """Return the backend whose tensors the group can add. NCCL and XCCL take no CPU tensors."""
+    config = dist.get_backend_config(group)
+    device_type = "cuda" if "nccl" in config else "xpu" if "xccl" in config else "cpu"
+    is_there = isinstance(backend.device, torch.device) and backend.device.type == device_type
+    return backend if is_there else get_backend(torch.empty(0, device=device_type))

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import importlib.util
 import os
 import signal
@@ -26,16 +27,25 @@ def pytest_addoption(parser):
     )
 
 
-def activate_library(request):
+def open_or_skip(config, name):
     try:
-        library = open_library(request.param)
+        return open_library(name)
     except (ImportError, RuntimeError) as error:
-        is_gpu = request.param.partition(":")[0] in GPU_LIBRARIES
-        if is_gpu and request.config.getoption("--require-gpu"):
-            pytest.fail(f"{request.param}: {error}")
-        pytest.skip(f"{request.param}: {error}")
+        if name.partition(":")[0] in GPU_LIBRARIES and config.getoption("--require-gpu"):
+            pytest.fail(f"{name}: {error}")
+        pytest.skip(f"{name}: {error}")
+
+
+def activate_library(request):
+    library = open_or_skip(request.config, request.param)
     with library.activate():
         yield library
+
+
+@pytest.fixture
+def require_library(request):
+    """A function that returns the library of a name, or skips the test."""
+    return functools.partial(open_or_skip, request.config)
 
 
 @pytest.fixture(params=LIBRARIES)

@@ -32,6 +32,7 @@ class Backend:
 
     # Whether `transform` raises for NaN input. Elsewhere such rows get NaN scores on every device.
     rejects_nonfinite_rows = False
+    can_assign_items = True
     linalg_errors: tuple[type[Exception], ...] = (np.linalg.LinAlgError,)
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
 
@@ -57,6 +58,20 @@ class Backend:
         """Return the memory that this process may use on the device; infinity if unknown."""
         return get_host_memory_bytes() if self.cost_model.name == "cpu" else math.inf
 
+    def get_free_memory_bytes(self) -> float:
+        """Return the memory that this process can still allocate there, as far as that is known."""
+        return self.get_total_memory_bytes()
+
+    def synchronize(self) -> None:
+        """Wait for the current stream, so that any other stream may read its results."""
+
+    def is_capturing(self) -> bool:
+        """Return whether the current stream records a CUDA graph instead of running its work."""
+        return False
+
+    def create_stream_ops(self) -> Any:
+        """Return the `StreamOps` of a CUDA device; otherwise None."""
+
     def select_device(self) -> AbstractContextManager[object]:
         """Return a context for arithmetic on this device."""
         # Overflow and NaN are detected in the results, with better messages than NumPy's warnings.
@@ -72,7 +87,7 @@ class Backend:
 
     def can_use_fast_kernels(self, *operands: Array) -> bool:
         """Return whether kernels that have no derivative and cannot be traced may read these."""
-        return True
+        return not self.is_capturing()  # their first use reads from the device
 
     # Dtypes
 
@@ -100,6 +115,9 @@ class Backend:
         if xp.isdtype(dtype, "bool"):
             return "bool", 8
         return "complex" if xp.isdtype(dtype, "complex floating") else "other", 0
+
+    def get_dtype_name(self, dtype: DType) -> str:
+        return getattr(dtype, "name", None) or str(dtype).rpartition(".")[2]
 
     def get_float_dtype(self, bits: int) -> DType:
         """Return the floating dtype of this device that best holds results of `bits` bits."""
@@ -192,6 +210,9 @@ class Backend:
     def is_dense(self, x: Array) -> bool:
         return True
 
+    def may_share_memory(self, first: Array, second: Array) -> bool:
+        return hasattr(self.xp, "may_share_memory") and self.xp.may_share_memory(first, second)
+
     def can_slice_rows(self, x: Array) -> bool:
         """Return whether a function of the rows of `x` may be applied a block at a time."""
         return not self.is_transformed(x)  # autograd would retain every block anyway
@@ -246,6 +267,19 @@ class Backend:
         product = x @ matrix
         product += bias
         return product
+
+    def transform_few_rows(
+        self, x: Array, mean: Array | None, matrix: Array, bias: Array
+    ) -> Array | None:
+        """Return `(x - mean) @ matrix + bias` in at most two operations, outside any context.
+
+        The operands have one dtype. Return None if a library setting would round the product,
+        or if the result is not finite, as far as that shows without a synchronization.
+        """
+        with self.enforce_full_precision():
+            result = self.multiply_add(x if mean is None else x - mean, matrix, bias)
+            bound = self.peek_max_magnitude(result)
+        return result if bound is None or bound < math.inf else None
 
     def multiply_add_large(self, x: Array, matrix: Array, bias: Array) -> Array:
         """Return `multiply_add` for a matrix `x` of any size."""

@@ -14,6 +14,7 @@ SPARSE_ENTRY_COST = 12
 SPARSE_PAIR_COST = 400
 # A pass over lazy data loads or computes each element again.
 LAZY_SECONDS_PER_ELEMENT = 1e-8
+TRANSFER_SECONDS_PER_BYTE = 5e-11  # from the host to a device
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,7 @@ class CostModel:
     max_jacobi_eigh_size: int  # up to here, and for batches, `eigh` is inexact in float32
     max_batched_eigh_size: int  # up to here, a batch is decomposed in parallel
     batched_eigh_speedup: float  # of each matrix in such a batch
+    batched_eigh_workspace_bytes: int  # for each matrix of a batch, however small it is
     max_eigh_size: int  # the workspace of a larger matrix overflows the library's 32-bit index
     min_solver_bits: int  # 64 where a formed matrix is multiplied no slower in float64
     max_small_input_elements: int  # up to here, one float64 block is the fastest first pass
@@ -70,6 +72,7 @@ CPU = CostModel(
     max_jacobi_eigh_size=0,
     max_batched_eigh_size=0,
     batched_eigh_speedup=1,
+    batched_eigh_workspace_bytes=0,
     max_eigh_size=32_000,
     min_solver_bits=32,
     max_small_input_elements=20_000,
@@ -94,6 +97,7 @@ DATA_CENTER_GPU = CostModel(
     max_jacobi_eigh_size=512,
     max_batched_eigh_size=32,
     batched_eigh_speedup=2000,
+    batched_eigh_workspace_bytes=560_000,  # twice what is reported for cuSOLVER in float32
     max_eigh_size=23_000,  # cuSOLVER is reported to fail from about 25,000
     min_solver_bits=64,
     max_small_input_elements=1 << 22,
@@ -117,11 +121,14 @@ SLOW_FLOAT64_GPU = replace(
 )
 
 _FAST_FLOAT64_CAPABILITIES = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
+_FAST_FLOAT64_AMD_CAPABILITIES = {(9, 0), (9, 4), (9, 5)}  # Instinct: gfx90a, gfx942 and gfx950
 
 
-def select_cuda_cost_model(compute_capability: tuple[int, ...]) -> CostModel:
-    is_data_center = compute_capability in _FAST_FLOAT64_CAPABILITIES
-    return DATA_CENTER_GPU if is_data_center else SLOW_FLOAT64_GPU
+def select_cuda_cost_model(
+    compute_capability: tuple[int, ...], *, is_amd: bool = False
+) -> CostModel:
+    fast_capabilities = _FAST_FLOAT64_AMD_CAPABILITIES if is_amd else _FAST_FLOAT64_CAPABILITIES
+    return DATA_CENTER_GPU if compute_capability in fast_capabilities else SLOW_FLOAT64_GPU
 
 
 @functools.cache

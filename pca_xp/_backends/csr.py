@@ -1,9 +1,12 @@
 """The sparse matrices of SciPy, CuPy and PyTorch behind one CSR interface."""
 
 import functools
+import importlib
 import sys
 import warnings
 from typing import Any, Self
+
+import array_api_compat as compat
 
 from pca_xp._backends.base import Backend
 from pca_xp._backends.numpy import NUMPY_BACKEND
@@ -49,6 +52,20 @@ class Csr:
     def replace_values(self, values: Array) -> Self:
         return type(self)(self._build_matrix(self.row_starts, self.column_indices, values))
 
+    def transfer_to(self, backend: Backend) -> "Csr":
+        """Return the matrix in the sparse format of `backend`, with floating values."""
+        bits = self.backend.get_bits(self.backend.get_working_dtype(self.values.dtype))
+        values = backend.transfer_array(self.values, self.backend, backend.get_float_dtype(bits))
+        starts, indices = (
+            backend.xp.asarray(self.backend.to_host(x), device=backend.device)
+            for x in (self.row_starts, self.column_indices)
+        )
+        if compat.is_torch_array(values):
+            return TorchCsr.from_arrays(starts, indices, values, self.shape)
+        module_name = "cupyx.scipy.sparse" if compat.is_cupy_array(values) else "scipy.sparse"
+        matrix_class = importlib.import_module(module_name).csr_matrix
+        return Csr(matrix_class((values, indices, starts), shape=self.shape))
+
     def transpose(self) -> Self:
         return type(self)(self.matrix.T.tocsr())
 
@@ -89,19 +106,32 @@ class TorchCsr(Csr):
                 "The sparse tensor requires grad, but only dense input is differentiable. "
                 "Pass x.detach() or x.to_dense()."
             )
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            csr = cls(matrix.to_sparse_csr())
+        return cls.from_arrays(csr.row_starts, csr.column_indices, csr.values, csr.shape)
+
+    @classmethod
+    def from_arrays(
+        cls, row_starts: Array, column_indices: Array, values: Array, shape: tuple[int, int]
+    ) -> Self:
         # PyTorch warns once that CSR is in beta, and version 2.11 once that it skips the invariant
         # checks when a tensor is built. Both are triggered here, where they are suppressed.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            csr = cls(matrix.to_sparse_csr())
-            return csr.replace_values(csr.values)
+            return cls(_create_csr_tensor(row_starts, column_indices, values, shape))
 
     def _get_arrays(self) -> tuple[Array, Array, Array]:
         return self.matrix.crow_indices(), self.matrix.col_indices(), self.matrix.values()
 
     def _build_matrix(self, row_starts: Array, column_indices: Array, values: Array) -> Any:
         shape = row_starts.shape[0] - 1, self.shape[1]
-        create_tensor = sys.modules["torch"].sparse_csr_tensor
-        return create_tensor(row_starts, column_indices, values, shape, check_invariants=False)
+        return _create_csr_tensor(row_starts, column_indices, values, shape)
+
+    def sum_by_column(self, entry_values: Array) -> Array:
+        if not entry_values.is_cuda:
+            return super().sum_by_column(entry_values)
+        # On CUDA, `bincount` adds atomically in any order, whereas this sorts the entries first.
+        sums = entry_values.new_zeros(self.shape[1])
+        return sums.index_put_((self.column_indices,), entry_values, accumulate=True)
 
     def transpose(self) -> Self:
         return type(self)(self.matrix.mT.to_sparse_csr())
@@ -115,6 +145,10 @@ class TorchCsr(Csr):
     @functools.cached_property
     def _cached_transpose(self) -> Self:
         return self.transpose()  # PyTorch would convert it again for each product
+
+
+def _create_csr_tensor(*arguments: Any) -> Any:
+    return sys.modules["torch"].sparse_csr_tensor(*arguments, check_invariants=False)
 
 
 def get_sparse_adapter(x: Any) -> tuple[type[Csr], Backend] | None:

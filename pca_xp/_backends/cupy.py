@@ -14,7 +14,8 @@ from cupyx.scipy.linalg import solve_triangular
 
 from pca_xp._backends import cost_model
 from pca_xp._backends.base import Backend, CountSelector, use_product_dtype
-from pca_xp._backends.cuda.cupy_ops import CuPyHalfOps
+from pca_xp._backends.cuda import IS_TF32_FORCED
+from pca_xp._backends.cuda.cupy_ops import CuPyHalfOps, CuPyStreamOps
 from pca_xp._backends.cuda.eigh import call_gpu_eigh
 from pca_xp._backends.cuda.split import MIN_COMPUTE_CAPABILITY, SplitKernels
 from pca_xp._backends.numpy import inspect_numpy_dtype
@@ -49,13 +50,29 @@ class CuPyBackend(Backend):
 
     @functools.cached_property
     def cost_model(self) -> cost_model.CostModel:
-        model = cost_model.select_cuda_cost_model(self._compute_capability)
+        is_amd = cupy.cuda.runtime.is_hip
+        model = cost_model.select_cuda_cost_model(self._compute_capability, is_amd=is_amd)
         # Its calls take longer than PyTorch's, and its Gram products compute both triangles.
         return replace(model, call_seconds=1.5 * model.call_seconds, min_symmetric_size=2**31)
 
     def get_total_memory_bytes(self) -> float:
         with self.select_device():
             return cupy.get_default_memory_pool().get_limit() or self.device.mem_info[1]
+
+    def get_free_memory_bytes(self) -> float:
+        with self.select_device():
+            pool = cupy.get_default_memory_pool()
+            available = self.device.mem_info[0] + pool.total_bytes()
+            return min(available, self.get_total_memory_bytes()) - pool.used_bytes()
+
+    def synchronize(self) -> None:
+        cupy.cuda.get_current_stream(self.device.id).synchronize()
+
+    def is_capturing(self) -> bool:
+        return cupy.cuda.get_current_stream(self.device.id).is_capturing()
+
+    def create_stream_ops(self) -> Any:
+        return CuPyStreamOps()
 
     def get_product_dtype(self, dtype: DType) -> DType:
         return self.accumulation_dtype if dtype == np.float32 and _is_tf32_enabled() else dtype
@@ -74,9 +91,6 @@ class CuPyBackend(Backend):
         if cupy.cuda.runtime.is_hip or self._compute_capability < MIN_COMPUTE_CAPABILITY:
             return ()
         return [SplitKernels(self, CuPyHalfOps())]
-
-    def can_use_fast_kernels(self, *operands: Array) -> bool:
-        return not cupy.cuda.get_current_stream().is_capturing()
 
     def _inspect_dtype(self, dtype: DType) -> tuple[str, int]:
         return inspect_numpy_dtype(dtype)
@@ -132,6 +146,8 @@ class CuPyBackend(Backend):
 
 def _is_tf32_enabled() -> bool:
     """CuPy caches CUPY_TF32 at its first product, and only a private function reports that."""
+    if IS_TF32_FORCED:
+        return True
     get_compute_type = getattr(getattr(cupy, "_core", None), "get_compute_type", None)
     return get_compute_type is None or get_compute_type(np.float32) not in _EXACT_COMPUTE_TYPES
 

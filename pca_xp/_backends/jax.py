@@ -19,6 +19,8 @@ from pca_xp._core.floating_point import HostArray
 class JaxBackend(Backend):
     """For an array on several devices, `device` replicates over them. For a tracer, it is None."""
 
+    can_assign_items = False
+
     def __init__(self, xp: Any, device: Any) -> None:
         self._is_sharded = isinstance(device, jax.sharding.NamedSharding)
         if self._is_sharded:

@@ -25,6 +25,10 @@ class PortableKernels:
         self._error_bound = RoundingError.from_bits(self._bits)
 
     @property
+    def is_enabled(self) -> bool:
+        return True
+
+    @property
     def product_block_bytes(self) -> int:
         return self.backend.cost_model.block_bytes
 

@@ -24,6 +24,10 @@ class BlockKernels(Protocol):
         """The dtype of the preprocessing and of the vectors."""
 
     @property
+    def is_enabled(self) -> bool:
+        """Whether the current settings of the library permit these kernels."""
+
+    @property
     def requires_scaling(self) -> bool:
         """Whether Gram matrices require X within `FLOAT16_MAGNITUDES`."""
 

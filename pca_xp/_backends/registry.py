@@ -4,6 +4,8 @@ import copyreg
 import importlib
 import importlib.util
 import os
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +15,7 @@ import numpy as np
 
 from pca_xp._backends.base import Backend
 from pca_xp._backends.numpy import NUMPY_BACKEND
-from pca_xp._backends.preprocessing import Array
+from pca_xp._backends.preprocessing import Array, DType
 from pca_xp._core.errors import import_optional_dependency
 
 _CLASS_NAMES = {
@@ -23,6 +25,7 @@ _CLASS_NAMES = {
     "jax": "JaxBackend",
 }
 LIBRARY_NAMES = tuple(_CLASS_NAMES)
+_DEVICE_PATTERN = re.compile(r"cpu|(cuda|mps|xpu)(:\d+)?")
 _backends: dict[tuple[type, Any], Backend] = {}
 _array_types: set[type] = set()
 
@@ -86,9 +89,51 @@ def get_backend_by_name(library_name: str, device_name: str | None = None) -> Ba
         ) from error
 
 
+def select_compute_backend(device: Any, origin: Backend, dtype: DType) -> Backend:
+    """Return the backend that the parameter `device` selects for data of `dtype` on `origin`."""
+    if device is None or isinstance(device, Backend):  # the command passes its own backend
+        return device or origin
+    name = str(device)
+    if not _DEVICE_PATTERN.fullmatch(name):
+        raise ValueError(
+            f"device must be None, 'cuda', 'cuda:N', 'mps', 'xpu' or 'cpu'; got {device!r}."
+        )
+    if name.isalpha() and name in str(origin.device).lower():
+        return origin
+    backend = NUMPY_BACKEND if name == "cpu" else find_accelerator_backend(name, origin)
+    if origin.get_bits(origin.get_working_dtype(dtype)) == 64 and not backend.supports_float64:
+        raise ValueError(
+            f"X has the dtype {dtype}, but device={name!r} lacks float64. Convert X to float32, "
+            "or pass device=None."
+        )
+    return backend
+
+
+def find_accelerator_backend(device_name: str, origin: Backend = NUMPY_BACKEND) -> Backend:
+    """Return the backend of PyTorch or CuPy. That of `origin`, or an imported one, is preferred."""
+
+    def rank_library(name: str) -> tuple[bool, bool]:
+        return type(origin).__name__ != _CLASS_NAMES[name], name not in sys.modules
+
+    causes = []
+    for library_name in sorted(("torch", "cupy"), key=rank_library):
+        try:
+            return get_backend_by_name(library_name, device_name)
+        except ImportError:
+            causes.append(f"{library_name} is not installed")
+        except ValueError as error:
+            causes.append(f"{library_name}: {str(error.__cause__).splitlines()[0]}")
+    raise ValueError(
+        f"The device {device_name!r} is not available ({'; '.join(causes)}). Install a build of "
+        "PyTorch for that device or CuPy (the extras [torch], [cupy-cuda12] and [cupy-cuda13]), "
+        "and the driver of the device, or leave the device unset."
+    )
+
+
 def _get_key(x: Array) -> tuple[type, Any]:
     device = getattr(x, "device", None)  # a JAX tracer has none
-    return type(x), getattr(device, "id", device)  # CuPy's devices are not hashable
+    # CuPy's devices are not hashable.
+    return type(x), device if type(device).__hash__ else device.id  # type: ignore[union-attr, truthy-function]
 
 
 def _import_backend_class(library_name: str) -> type[Backend]:

@@ -21,8 +21,8 @@ def _get_verified_kernels(backend: Backend) -> tuple[VerifiedKernels, ...]:
 
 
 def get_fast_kernels(backend: Backend) -> tuple[BlockKernels, ...]:
-    """Return the kernels for one dense matrix that is fitted in float32, except failed ones."""
-    return tuple([kernels for kernels in _get_verified_kernels(backend) if not kernels.failure])
+    """Return the kernels for one dense matrix that is fitted in float32, except disabled ones."""
+    return tuple([kernels for kernels in _get_verified_kernels(backend) if kernels.is_enabled])
 
 
 def get_kernel_failures(backend: Backend) -> tuple[str, ...]:

@@ -3,12 +3,14 @@
 import functools
 import importlib.util
 import math
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import linear
 
 from pca_xp._backends import cost_model
 from pca_xp._backends.base import Backend, CountSelector, compute_max_magnitude, use_product_dtype
@@ -16,7 +18,7 @@ from pca_xp._backends.cpu import onednn
 from pca_xp._backends.cpu.padding import call_padded_eigh
 from pca_xp._backends.cuda.eigh import call_gpu_eigh
 from pca_xp._backends.cuda.split import MIN_COMPUTE_CAPABILITY, SplitKernels
-from pca_xp._backends.cuda.torch_ops import TorchHalfOps
+from pca_xp._backends.cuda.torch_ops import TorchHalfOps, TorchStreamOps
 from pca_xp._backends.panels import fill_gram_matrix
 from pca_xp._backends.preprocessing import Array, DType
 from pca_xp._backends.protocol import BlockKernels
@@ -40,7 +42,7 @@ class TorchOps:
         return x if x.dtype == dtype else x.to(dtype)
 
     def subtract(self, x: Array, mean: Array) -> Array:
-        if x.is_cuda and x.is_floating_point() and x.itemsize < mean.itemsize:
+        if x.is_cuda and x.is_floating_point() and 1 < x.itemsize < mean.itemsize:
             return x - mean  # a CUDA kernel converts as it loads, without a temporary copy
         return self.cast(x, mean.dtype) - mean
 
@@ -66,7 +68,9 @@ class TorchBackend(TorchOps, Backend):
         self._device_type: str = device.type
         self._is_cpu = device.type == "cpu"
         self._has_autocast = torch.amp.is_autocast_available(device.type)
-        self.supports_float64 = device.type != "mps"
+        self.supports_float64 = device.type != "mps" and (
+            device.type != "xpu" or torch.xpu.get_device_properties(device).has_fp64
+        )
         self.requires_host_linalg = (
             device.type == "mps"
         )  # eigh and svd are unreliable there, and qr forms an n × n factor
@@ -78,7 +82,8 @@ class TorchBackend(TorchOps, Backend):
     @functools.cached_property
     def cost_model(self) -> cost_model.CostModel:
         if self._device_type == "cuda":
-            return cost_model.select_cuda_cost_model(torch.cuda.get_device_capability(self.device))
+            capability = torch.cuda.get_device_capability(self.device)
+            return cost_model.select_cuda_cost_model(capability, is_amd=bool(torch.version.hip))
         return cost_model.select_cpu_cost_model() if self._is_cpu else cost_model.SLOW_FLOAT64_GPU
 
     def get_total_memory_bytes(self) -> float:
@@ -90,6 +95,24 @@ class TorchBackend(TorchOps, Backend):
         if self._device_type == "mps":
             return torch.mps.recommended_max_memory()
         return super().get_total_memory_bytes()
+
+    def get_free_memory_bytes(self) -> float:
+        if self._device_type != "cuda":
+            return super().get_free_memory_bytes()
+        allocated = torch.cuda.memory_allocated(self.device)
+        unreserved, _ = torch.cuda.mem_get_info(self.device)
+        available = unreserved + torch.cuda.memory_reserved(self.device)
+        return min(available, self.get_total_memory_bytes()) - allocated
+
+    def synchronize(self) -> None:
+        if self._device_type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def is_capturing(self) -> bool:
+        return self._device_type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def create_stream_ops(self) -> Any:
+        return TorchStreamOps(self.device) if self._device_type == "cuda" else None
 
     def enforce_full_precision(self) -> AbstractContextManager[object]:
         contexts = [self.select_device()]
@@ -119,9 +142,7 @@ class TorchBackend(TorchOps, Backend):
         return kernels
 
     def can_use_fast_kernels(self, *operands: Array) -> bool:
-        # Their first use reads from the device, which the capture of a CUDA graph forbids.
-        is_capturing = self._device_type == "cuda" and torch.cuda.is_current_stream_capturing()
-        return not is_capturing and all(map(is_plain_tensor, operands))
+        return not self.is_capturing() and all(map(is_plain_tensor, operands))
 
     def get_product_dtype(self, dtype: DType) -> DType:
         is_rounded = dtype == torch.float32 and is_reduced_precision_enabled(self._device_type)
@@ -138,9 +159,10 @@ class TorchBackend(TorchOps, Backend):
 
     def to_host(self, x: Array) -> HostArray:
         try:
-            if self._is_cpu and not x.requires_grad and x.itemsize > 2:
+            if self._is_cpu and not (x.requires_grad or x.is_neg()) and x.itemsize > 2:
                 return x.numpy()
-            return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
+            is_absent_in_numpy = x.itemsize < 4 and x.is_floating_point() and x.dtype != torch.half
+            return (x.float() if is_absent_in_numpy else x).numpy(force=True)
         except RuntimeError:
             self.validate_fit_input(
                 x
@@ -181,6 +203,9 @@ class TorchBackend(TorchOps, Backend):
     def is_dense(self, x: Array) -> bool:
         return x.layout == torch.strided
 
+    def may_share_memory(self, first: Array, second: Array) -> bool:
+        return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr() != 0
+
     def validate_fit_input(self, x: Array) -> None:
         if is_wrapped(x) or has_tangent(x):
             raise TypeError(_TRANSFORMED_FIT_MESSAGE)
@@ -215,6 +240,20 @@ class TorchBackend(TorchOps, Backend):
         if x.ndim == matrix.ndim == 2:
             return torch.addmm(bias, x, matrix)
         return super().multiply_add(x, matrix, bias)
+
+    def transform_few_rows(
+        self, x: Array, mean: Array | None, matrix: Array, bias: Array
+    ) -> Array | None:
+        # Entering a context takes as long as this product, so the settings are only read.
+        is_autocast = self._has_autocast and torch.is_autocast_enabled(self._device_type)
+        if is_autocast or is_reduced_precision_enabled(self._device_type):
+            return None
+        x = x if mean is None else x - mean
+        result = torch.addmm(bias, x, matrix) if x.ndim == 2 else linear(x, matrix.mT, bias[0])
+        if self.cost_model.read_seconds or type(result) is not torch.Tensor or is_wrapped(result):
+            return result
+        values = self.detach(result).numpy()  # a view, since the values are in host memory
+        return result if math.isfinite(np.vdot(values, values)) else None
 
     @use_product_dtype
     def multiply_subtract(self, x: Array, matrix: Array, subtrahend: Array) -> Array:
@@ -303,12 +342,12 @@ class TorchBackend(TorchOps, Backend):
             if isinstance(result, tuple):
                 return tuple(part.to(self.device) for part in result)
             return result.to(self.device)
-        if name == "svd" and x.is_cuda:
+        if name == "svd" and x.is_cuda and _is_cusolver_selected():
             options["driver"] = "gesvd"  # the default, Jacobi, loses small singular values
         try:
             return super().call_linalg(name, x, **options)
         except RuntimeError as error:
-            if "cusolver" not in str(error).lower():
+            if not re.search("(cu|hip|roc)solver", str(error), re.IGNORECASE):
                 raise
             raise SolverError(f"{name} failed: {error}") from error
 
@@ -327,6 +366,11 @@ class TorchBackend(TorchOps, Backend):
             return super().solve_cholesky_factor(gram_matrix, rows)
         factor = torch.linalg.cholesky_ex(gram_matrix).L
         return torch.linalg.solve_triangular(factor, rows, upper=False)
+
+
+def _is_cusolver_selected() -> bool:
+    """Only cuSOLVER takes a `driver`. MAGMA, which ROCm uses too, has an accurate default."""
+    return not torch.version.hip and torch.backends.cuda.preferred_linalg_library().name != "Magma"
 
 
 def _multiply_columns_directly(left: Array, right: Array) -> Array:

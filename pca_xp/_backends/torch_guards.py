@@ -8,8 +8,10 @@ from pca_xp._backends.preprocessing import Array
 
 
 def is_plain_tensor(x: Array) -> bool:
-    """Return whether `x` is no subclass, carries no derivative and is not inside `torch.func`."""
-    return type(x) is torch.Tensor and not is_transformed(x)
+    """Return whether the memory of `x` holds its values in an ordinary dtype, and nothing else."""
+    if type(x) is not torch.Tensor or is_transformed(x):
+        return False
+    return not (x.is_neg() or (x.itemsize == 1 and x.is_floating_point()))
 
 
 def is_transformed(x: Array) -> bool:

@@ -1,5 +1,6 @@
 """Fast kernels that are compared with the portable ones before their first use."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ class _Sample(NamedTuple):
 
 
 class VerifiedKernels:
-    """`fast` kernels until a mismatch or an exception, and the `portable` ones from then on."""
+    """`fast` kernels until one fails on a sample, and the `portable` ones from then on."""
 
     def __init__(self, fast: BlockKernels, portable: PortableKernels) -> None:
         self._fast, self._portable, self.backend = fast, portable, portable.backend
@@ -40,6 +41,10 @@ class VerifiedKernels:
     @property
     def _active(self) -> BlockKernels:
         return self._portable if self.failure else self._fast
+
+    @property
+    def is_enabled(self) -> bool:
+        return not self.failure and self._fast.is_enabled
 
     @property
     def name(self) -> str:
@@ -105,31 +110,27 @@ class VerifiedKernels:
         block, preprocessing = arguments[:2]
         if not isinstance(block, Block):
             block, preprocessing = Block(block), Preprocessing(None)
-        fast, portable = (getattr(k, method_name) for k in (self._fast, self._portable))
-        if self.failure:
-            return portable(*arguments, **options)
-        try:
-            # The shape and the terms of the preprocessing select a kernel's code path.
-            shape = _select_sample_shape(block.values.shape[1], options.get("is_transposed", False))
-            has_terms = tuple(
-                term is not None for term in (*preprocessing[1:3], block.sqrt_weights)
+        # The shape and the terms of the preprocessing select a kernel's code path.
+        shape = _select_sample_shape(block.values.shape[1], options.get("is_transposed", False))
+        has_terms = tuple([term is not None for term in (*preprocessing[1:3], block.sqrt_weights)])
+        operation = method_name, shape, has_terms, *options.values()
+        if operation not in self._verified_operations and not self.failure:
+            sample = select_sample_arguments(self._create_sample(shape, has_terms))
+            self.failure = self._find_failure(
+                operator.methodcaller(method_name, *sample, **options)
             )
-            operation = method_name, shape, has_terms, *options.values()
-            if operation not in self._verified_operations:
-                sample = select_sample_arguments(self._create_sample(shape, has_terms))
-                self._compare_results(fast(*sample, **options), portable(*sample, **options))
-                self._verified_operations.add(operation)
-            return fast(*arguments, **options)
+            self._verified_operations.add(operation)
+        return getattr(self._active, method_name)(*arguments, **options)
+
+    def _find_failure(self, call: Callable[[BlockKernels], Any]) -> str | None:
+        try:
+            self._compare_results(call(self._fast), call(self._portable))
         except self.backend.memory_errors:
             raise
-        except Exception as error:
+        except Exception as error:  # such as a missing C compiler, which Triton requires
             cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-        result = portable(*arguments, **options)  # if it raises too, the arguments are at fault
-        self.failure = (
-            f"The portable kernels replaced the {self._fast.name} kernels after {method_name} "
-            f"failed ({cause})."
-        )
-        return result
+            return f"The portable kernels replaced the {self._fast.name} kernels ({cause})."
+        return None
 
     def _create_sample(self, shape: tuple[int, int], has_terms: tuple[bool, ...]) -> _Sample:
         generator, (row_count, column_count) = np.random.default_rng(0), shape

@@ -1,5 +1,6 @@
 """The fit and the scores of a `Table`, computed on the selected backend."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,29 +11,24 @@ import numpy as np
 
 from pca_xp._backends.base import Backend
 from pca_xp._backends.numpy import NUMPY_BACKEND
-from pca_xp._backends.preprocessing import Array, DType
-from pca_xp._backends.registry import get_backend
+from pca_xp._backends.preprocessing import Array
+from pca_xp._backends.registry import find_accelerator_backend, get_backend, get_backend_by_name
 from pca_xp._cli.reading.table import MISSING_VALUE_MESSAGE, Table
 from pca_xp._core.errors import NonFiniteError
 from pca_xp._core.floating_point import HostArray, split_mean
-from pca_xp._data.dense import TransferSource
-from pca_xp._data.local import LocalSource
-from pca_xp._data.local_dispatch import create_local_source
+from pca_xp._data.dispatch import create_source
 from pca_xp._estimator.arguments import create_options
 from pca_xp._estimator.model_file import ModelFile
 from pca_xp._estimator.pca import PCA, create_estimator, get_fit_state
-from pca_xp._estimator.rotation import RotatedComponents
-from pca_xp._fit.variants import fit_data
+from pca_xp._fit.variants import fit_on_backend
 from pca_xp._model.model import Model
 
-_MAX_DEVICE_MEMORY_FRACTION = 1 / 3  # a larger matrix is transferred one block at a time
 
-
-def transfer_values(values: HostArray, backend: Backend) -> Array:
-    """Return `values` on `backend`. If they are already there, they are not copied or cast."""
-    if get_backend(values) is backend:
-        return values
-    return backend.from_host(values, _get_transfer_dtype(values, backend))
+def select_command_backend(library_name: str | None, device_name: str | None) -> Backend:
+    """Return the backend for --backend and --device. A device alone selects as `device=` does."""
+    if library_name is None and device_name not in (None, "cpu"):
+        return find_accelerator_backend(device_name)
+    return get_backend_by_name(library_name or "numpy", device_name)
 
 
 def fit_table(table: Table, parameters: dict[str, Any], backend: Backend) -> PCA:
@@ -41,8 +37,7 @@ def fit_table(table: Table, parameters: dict[str, Any], backend: Backend) -> PCA
     if offsets is not None and not parameters["center"]:
         # The offsets are then part of the matrix, and only NumPy has a dtype that holds the sums.
         values, offsets, backend = values + offsets.astype(np.longdouble), None, NUMPY_BACKEND
-    with backend.enforce_full_precision():
-        model = fit_data(_create_source(values, backend), create_options(parameters))
+    model = fit_on_backend(create_source(values), None, create_options(parameters), backend)
     if offsets is not None:
         model = _shift_mean(model, offsets)
     names = tuple(table.feature_names) if table.feature_names and table.has_header else None
@@ -81,12 +76,12 @@ def describe_missing_values(table: Table) -> list[str]:
 def compute_score_blocks(
     pca: PCA, table: Table, backend: Backend, rotation_method: str | None
 ) -> Iterator[HostArray]:
-    """Yield the scores of consecutive rows. Raises NonFiniteError or OverflowError."""
-    pca = shift_estimator(pca, table)
+    """Yield the scores of consecutive rows. Raises NonFiniteError or RangeError."""
+    pca = copy.copy(shift_estimator(pca, table)).set_params(device=backend)
     transformer = pca.rotate_components(rotation_method) if rotation_method else pca
     for rows in table.iterate_row_slices("writing"):
         try:
-            scores = _compute_scores(transformer, table.values[rows], backend)
+            scores = transformer.transform(table.values[rows])
         except NonFiniteError as error:
             row, column = error.index
             raise NonFiniteError((rows.start + row, column), error.is_nan) from None
@@ -114,27 +109,3 @@ def _shift_mean(model: Model, offsets: HostArray) -> Model:
     high, error = split_mean(np.where(is_larger, high, offsets), np.where(is_larger, offsets, high))
     high, low = split_mean(high, error + low)
     return replace(model, mean_high=high[None], mean_low=low[None], known_host_vectors=None)
-
-
-def _get_transfer_dtype(values: HostArray, backend: Backend) -> DType:
-    origin = get_backend(values)
-    return backend.get_float_dtype(origin.get_bits(origin.get_working_dtype(values.dtype)))
-
-
-def _create_source(values: HostArray, backend: Backend) -> LocalSource:
-    byte_count = values.size * backend.get_bits(_get_transfer_dtype(values, backend)) // 8
-    max_byte_count = _MAX_DEVICE_MEMORY_FRACTION * backend.get_total_memory_bytes()
-    if get_backend(values) is backend or byte_count < max_byte_count:
-        return create_local_source(transfer_values(values, backend))
-    return TransferSource(values, backend)
-
-
-def _compute_scores(
-    transformer: PCA | RotatedComponents, values: HostArray, backend: Backend
-) -> HostArray:
-    scores = backend.to_host(transformer.transform(transfer_values(values, backend)))
-    if not np.isfinite(scores).all():
-        # `transform` skips this check on a device where it would synchronize.
-        create_local_source(values).validate_finite()
-        raise OverflowError(f"The scores overflow {scores.dtype}. Scale the data down.")
-    return scores

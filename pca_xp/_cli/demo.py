@@ -5,7 +5,6 @@ import itertools
 from pathlib import Path
 
 from pca_xp._backends.registry import get_backend_by_name, list_installed_libraries
-from pca_xp._cli.computation import transfer_values
 from pca_xp._cli.outputs import validate_suffix
 from pca_xp._cli.plots import PLOT_SUFFIXES, write_plots
 from pca_xp._core.atomic_write import write_atomically
@@ -24,7 +23,7 @@ def run_demo(arguments: argparse.Namespace) -> None:
         except (ValueError, ImportError) as error:
             print(f"\n{library_name} is installed, but not usable: {error}")
             continue
-        pca = PCA(standardize=True).fit(transfer_values(wine.data, backend))
+        pca = PCA(standardize=True).fit(backend.from_host(wine.data, backend.accumulation_dtype))
         print(f"\n{library_name} on {backend.device}\n{pca.summary()}")
     plot_path = arguments.plot or _find_unused_plot_path()
     try:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from pca_xp._backends.registry import get_backend_by_name
 from pca_xp._cli.computation import (
     describe_missing_values,
     fit_table,
     report_nonfinite_location,
+    select_command_backend,
     shift_estimator,
     transfer_to_host,
 )
@@ -40,7 +40,7 @@ from pca_xp._estimator.rotation import RotatedComponents
 def run_fit(arguments: argparse.Namespace) -> None:
     """Fit a file, write the requested outputs, and print the variance table."""
     _validate_arguments(arguments)
-    backend = get_backend_by_name(arguments.backend, arguments.device)
+    backend = select_command_backend(arguments.backend, arguments.device)
     option_names = "output", "scores", "loadings", "plot", "report"
     with stage_outputs([arguments.file], [getattr(arguments, n) for n in option_names]) as paths:
         model_path, scores_path, loadings_path, plot_path, report_path = paths

@@ -121,7 +121,9 @@ def _configure_demo(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_backend_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", choices=LIBRARY_NAMES, default="numpy")
+    parser.add_argument(
+        "--backend", choices=LIBRARY_NAMES, help="default: numpy, or on a GPU torch or cupy"
+    )
     parser.add_argument("--device", help="such as cpu, cuda or cuda:1")
 
 

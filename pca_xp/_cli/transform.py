@@ -4,8 +4,11 @@ import argparse
 from dataclasses import replace
 
 from pca_xp._backends.numpy import NUMPY_BACKEND
-from pca_xp._backends.registry import get_backend_by_name
-from pca_xp._cli.computation import describe_missing_values, report_nonfinite_location
+from pca_xp._cli.computation import (
+    describe_missing_values,
+    report_nonfinite_location,
+    select_command_backend,
+)
 from pca_xp._cli.outputs import SCORE_SUFFIXES, stage_outputs, validate_suffix, write_scores
 from pca_xp._cli.reading.options import ReadOptions
 from pca_xp._cli.reading.readers import read_table
@@ -16,7 +19,7 @@ from pca_xp._estimator.pca import create_estimator
 def run_transform(arguments: argparse.Namespace) -> None:
     """Write the scores of a file under a saved model."""
     validate_suffix(arguments.output, SCORE_SUFFIXES)
-    backend = get_backend_by_name(arguments.backend, arguments.device)
+    backend = select_command_backend(arguments.backend, arguments.device)
     input_paths = arguments.file, arguments.model
     with stage_outputs(input_paths, [arguments.output]) as (scores_path,):
         assert scores_path is not None

@@ -14,6 +14,7 @@ import numpy as np
 from dask.array.utils import meta_from_array
 
 from pca_xp._backends.base import Backend
+from pca_xp._backends.cost_model import LAZY_SECONDS_PER_ELEMENT
 from pca_xp._backends.preprocessing import Array, DType
 from pca_xp._backends.registry import get_backend, is_array
 from pca_xp._core.errors import NonFiniteError
@@ -60,6 +61,7 @@ class DaskSource:
             prefers_transposed=row_count < feature_count and row_chunk_count < column_chunk_count,
             is_sparse=self._is_sparse,
             is_lazy=True,
+            read_seconds_per_element=LAZY_SECONDS_PER_ELEMENT,
         )
 
     def attach_weights(self, weights: Array) -> Self:

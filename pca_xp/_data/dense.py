@@ -1,13 +1,11 @@
 """Dense arrays as a source."""
 
 import copy
-import functools
 import math
 from collections.abc import Callable
 from typing import Self
 
 from pca_xp._backends.base import Backend
-from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.preprocessing import AffineTransform, Array, DType
 from pca_xp._backends.protocol import BlockKernels
 from pca_xp._backends.selection import select_fast_transform_kernels
@@ -42,6 +40,7 @@ class DenseSource(LocalSource):
             element_count,
             prefers_transposed=row_count < feature_count,
             is_dense=True,
+            is_plain=self.backend.can_use_fast_kernels(self.array),
             is_small=self.is_small,
             requires_centering=element_count * bits > 8 * model.block_bytes,
         )
@@ -50,6 +49,9 @@ class DenseSource(LocalSource):
         if (rows.stop - rows.start, columns.stop - columns.start) == self.shape[-2:]:
             return self.array
         return self.array[..., rows, columns]
+
+    def select_rows(self, rows: slice) -> "DenseSource":
+        return DenseSource(self.array[rows, :], self.backend)
 
     def read_sample_rows(self) -> Array:
         backend, step = self.backend, self._compute_sample_step()
@@ -143,24 +145,3 @@ class RowSubsetSource(LocalSource):
         indices = self._indices if self.weights is None else self._indices[self.weights > 0]
         step = divide_rounding_up(indices.shape[0], self.backend.cost_model.mean_sample_row_count)
         return self.backend.take_rows(self._array, indices[::step])
-
-
-class TransferSource(LocalSource):
-    """A NumPy matrix, such as a memory-mapped file, that moves to `backend` a block at a time."""
-
-    def __init__(self, array: Array, backend: Backend) -> None:
-        self._host_source = DenseSource(array, NUMPY_BACKEND)
-        dtype = backend.get_float_dtype(NUMPY_BACKEND.get_bits(self._host_source.dtype))
-        super().__init__(backend, array.shape, dtype)
-        self._transfer = functools.partial(backend.from_host, dtype=dtype)
-
-    @property
-    def traits(self) -> SourceTraits:
-        bits = self.backend.get_bits(self.dtype)
-        return self._host_source.traits._replace(bits=bits, is_small=False)
-
-    def read_block(self, rows: slice, columns: slice) -> Array:
-        return self._transfer(self._host_source.read_block(rows, columns))
-
-    def read_sample_rows(self) -> Array:
-        return self._transfer(self._host_source.read_sample_rows())

@@ -42,6 +42,7 @@ class LocalSource(abc.ABC):
     """A `Source` that is its own only chunk."""
 
     is_lazy = False
+    max_workers: int | None = None  # the threads that may read blocks at once
 
     def __init__(self, backend: Backend, shape: tuple[int, ...], stored_dtype: DType) -> None:
         self.backend = backend
@@ -69,6 +70,11 @@ class LocalSource(abc.ABC):
     @property
     def known_shape(self) -> tuple[int, ...]:
         return self.shape
+
+    @property
+    def byte_count(self) -> int:
+        """The size of the data as a dense array."""
+        return math.prod(self.shape) * self.backend.get_bits(self.stored_dtype) // 8
 
     @property
     def is_small(self) -> bool:
@@ -138,7 +144,10 @@ class LocalSource(abc.ABC):
             )
             return function(block)
 
-        slices, max_workers = self.split_blocks(partition), partition.max_workers
+        slices, max_workers = (
+            self.split_blocks(partition),
+            self.max_workers or partition.max_workers,
+        )
         return self.backend.reduce_blocks(process_slice, slices, merge, max_workers=max_workers)
 
     def map_blocks(
@@ -159,6 +168,7 @@ class LocalSource(abc.ABC):
             lambda rows: function(self.read_block(rows, all_columns)),
             slices,
             (*batch_shape, row_count, output_size),
+            self.max_workers,
         )
 
     def sum_columns(

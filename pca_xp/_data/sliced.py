@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Self
 
+from pca_xp._backends.cost_model import LAZY_SECONDS_PER_ELEMENT
 from pca_xp._backends.preprocessing import Array, DType
 from pca_xp._core.errors import NonFiniteError
 from pca_xp._core.slicing import split_range
@@ -30,7 +31,7 @@ class SlicedSource:
         shape: tuple[int, ...],
         chunk_shape: tuple[int, ...] = (1, 1),
     ) -> None:
-        self._read_block, self._chunk_shape, self._shape = read_block, chunk_shape, shape
+        self.read_block, self._chunk_shape, self._shape = read_block, chunk_shape, shape
         first_value = create_local_source(read_block(slice(0, 1), slice(0, 1)))
         self.backend, self.weights = first_value.backend, None
         self.stored_dtype, self.dtype = first_value.stored_dtype, first_value.dtype
@@ -48,7 +49,14 @@ class SlicedSource:
             element_count=row_count * feature_count,
             prefers_transposed=row_count < feature_count and can_read_columns,
             is_lazy=True,
+            read_seconds_per_element=LAZY_SECONDS_PER_ELEMENT,
         )
+
+    def read_sample_rows(self) -> Array:
+        """Return the first rows, because rows from all over the data would decode every chunk."""
+        (row_count, feature_count), model = self._shape, self.backend.cost_model
+        sample_size = min(row_count, model.mean_sample_row_count, self._select_step(0))
+        return self.read_block(slice(0, sample_size), slice(0, feature_count))
 
     def attach_weights(self, weights: Array) -> Self:
         weighted = copy.copy(self)
@@ -104,7 +112,7 @@ class SlicedSource:
         self, function: Callable[[LocalSource], T], axis: int, indices: slice
     ) -> T:
         rows, columns = (indices if i == axis else slice(0, self._shape[i]) for i in range(2))
-        chunk = create_local_source(self._read_block(rows, columns)).detach_gradients()
+        chunk = create_local_source(self.read_block(rows, columns)).detach_gradients()
         chunk.origin = rows.start, columns.start
         with self.backend.select_device():
             if self.weights is not None:

@@ -5,6 +5,7 @@ import itertools
 import math
 import operator
 
+from pca_xp._backends.base import Backend
 from pca_xp._backends.cost_model import SPARSE_ENTRY_COST, SPARSE_PAIR_COST
 from pca_xp._backends.csr import Csr
 from pca_xp._backends.preprocessing import Array, DType, Preprocessing
@@ -83,6 +84,13 @@ class SparseSource(LocalSource):
         if columns.stop - columns.start < self.shape[1]:
             return self._transposed.select_rows(columns).to_dense().mT
         return self._matrix.select_rows(rows).to_dense()
+
+    def select_rows(self, rows: slice) -> "SparseSource":
+        return SparseSource(self._matrix.select_rows(rows))
+
+    def transfer_to(self, backend: Backend) -> "SparseSource":
+        with backend.enforce_full_precision():
+            return SparseSource(self._matrix.transfer_to(backend))
 
     def read_sample_rows(self) -> None:
         return None  # zero is a better first estimate of the mean: it keeps the products sparse

@@ -102,6 +102,13 @@ class SufficientStatistics:
         scatter_matrix = self.compute_scatter_matrix(divisors)
         return add_outer_product(scatter_matrix, difference * self.weight_sum**0.5 / divisors)
 
+    def move_scatter_matrix(self, backend: Backend) -> Self:
+        """Return the statistics with their scatter matrix on `backend`, if that has float64."""
+        if (matrix := self.scatter_matrix) is None or not backend.supports_float64:
+            return self
+        matrix = backend.transfer_array(matrix, get_backend(matrix), backend.accumulation_dtype)
+        return replace(self, scatter_matrix=matrix)
+
     def merge_with(self, other: Self) -> Self:
         """Return the statistics of the rows of both (Chan, Golub and LeVeque 1979)."""
         if not (self.row_count and other.row_count):

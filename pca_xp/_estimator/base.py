@@ -42,7 +42,7 @@ class BaseEstimator(Transformer):
         if "version" not in state:
             state = legacy_states.upgrade_estimator_state(state)
         serialization.validate_pickle_version(state)
-        vars(self).update(state["attributes"])
+        vars(self).update(self._get_defaults() | state["attributes"])  # a parameter may be newer
         self.set_output(transform=state["output"])
         if fit_state := serialization.decode_fit_state(state["fit"]):
             self._set_state(fit_state)
@@ -83,10 +83,12 @@ class BaseEstimator(Transformer):
         allows_missing = self._get_state().parameters.get("missing") == "impute"
         return extract_values_and_names(x, allows_missing=allows_missing)
 
-    def _apply_rowwise(self, function: RowFunction, values: Any, names: FeatureNames) -> Array:
+    def _apply_rowwise(
+        self, function: RowFunction, values: Any, names: FeatureNames, out: Any = None
+    ) -> Array:
         """Return `function(model, source)`. After `missing="impute"`, NaN is filled first."""
         state = self._get_state()
-        if is_mapped_row(values):
+        if is_mapped_row(values) and out is None:
             return self._apply_rowwise(function, values[None], names)[0]
         model = state.get_model()
         if state.parameters.get("missing") == "impute":
@@ -95,8 +97,10 @@ class BaseEstimator(Transformer):
         stored_rows = create_row_source(values) if is_stacked else None
         source = stored_rows or create_source(values)
         state.validate_columns(source, names)
-        result = apply_rowwise(model, source, function)
-        return result.reshape(*values.shape[:-1], *result.shape[1:]) if stored_rows else result
+        result = apply_rowwise(model, source, function, self._get_parameters()["device"], out)
+        if stored_rows and out is None:
+            return result.reshape(*values.shape[:-1], *result.shape[1:])
+        return result
 
     def _format_output(self, values: Array, get_names: Callable[[], Any], original: Any) -> Any:
         """Return `values` as `set_output` has requested, with the index of `original`."""

@@ -1,14 +1,17 @@
 """What an estimator or a layer keeps between calls."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from pca_xp._backends.base import Backend
 from pca_xp._core.errors import InvalidStateError, RangeError
 from pca_xp._core.options import Options
 from pca_xp._data.dispatch import attach_sample_weight
 from pca_xp._data.source import Source
+from pca_xp._data.transferred import transfer_source
 from pca_xp._estimator.dataframes import FeatureNames, validate_feature_names
 from pca_xp._fit.accumulator import StatisticsAccumulator
 from pca_xp._fit.planner import validate_stream_options
@@ -65,8 +68,12 @@ def add_batch(
     options: Options | None,
     feature_names: FeatureNames = None,
     sample_weight: object = None,
+    backend: Backend | None = None,
 ) -> FitState:
-    """Return the state of a stream after one more batch. For `options`, see the accumulator."""
+    """Return the state of a stream after one more batch, which `backend` computes if it is given.
+
+    For `options`, see the accumulator.
+    """
     feature_count, accumulator = source.known_shape[-1], StatisticsAccumulator(options)
     if state is not None:
         state.validate_resumable()
@@ -76,6 +83,11 @@ def add_batch(
     if options is not None:
         validate_stream_options(options)
         options.validate_feature_count(feature_count)
+    if backend is not None and backend is not source.backend:
+        accumulator = replace(
+            accumulator, result_backend=accumulator.result_backend or source.backend
+        )
+        source = transfer_source(source.detach_gradients(), backend)
     with source.backend.enforce_full_precision():
         accumulator = accumulator.add_batch(attach_sample_weight(source, sample_weight), options)
     return FitState(feature_count, feature_names, accumulator=accumulator)

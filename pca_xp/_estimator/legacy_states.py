@@ -11,14 +11,6 @@ from pca_xp._estimator.serialization import State
 from pca_xp._fit.accumulator import Minibatch, StatisticsAccumulator
 from pca_xp._model.model import Model
 
-_ADDED_PARAMETERS = {
-    "missing": "error",
-    "copy": True,
-    "iterated_power": "auto",
-    "n_oversamples": 10,
-    "power_iteration_normalizer": "auto",
-}
-
 
 class LegacyRecord(SimpleNamespace):
     """Receives the attributes of an internal object."""
@@ -32,7 +24,7 @@ def upgrade_moments_state(state: State) -> State:
 
 
 def upgrade_estimator_state(state: State) -> State:
-    attributes, fit_state = {**_ADDED_PARAMETERS, **state}, None
+    attributes, fit_state = dict(state), None
     names = "_result", "_stream", "_stream_options", "_names", "_sklearn_output_config"
     model, stream, options, feature_names, output = (attributes.pop(name, None) for name in names)
     if model or stream:

@@ -1,7 +1,7 @@
 """The `PCA` estimator."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from pca_xp._backends.numpy import NUMPY_BACKEND
@@ -10,11 +10,16 @@ from pca_xp._backends.registry import get_backend
 from pca_xp._core.atomic_write import PathLike
 from pca_xp._core.locks import get_lock
 from pca_xp._core.options import validate_n_components
-from pca_xp._data.dispatch import attach_sample_weight
 from pca_xp._estimator import pytree
 from pca_xp._estimator.analysis import AnalysisMethods
-from pca_xp._estimator.arguments import center_padding, create_options, create_training_source
+from pca_xp._estimator.arguments import (
+    center_padding,
+    create_options,
+    create_training_source,
+    select_backend,
+)
 from pca_xp._estimator.attributes import FittedAttributes
+from pca_xp._estimator.batches import is_batch_iterable, iterate_matrices
 from pca_xp._estimator.dataframes import FeatureNames
 from pca_xp._estimator.fit_state import FitState, add_batch
 from pca_xp._estimator.frame_values import extract_values_and_names
@@ -24,7 +29,7 @@ from pca_xp._estimator.row_methods import RowMethods
 from pca_xp._fit.accumulator import StatisticsAccumulator
 from pca_xp._fit.component_count import select_truncated_count
 from pca_xp._fit.planner import validate_stream_options
-from pca_xp._fit.variants import fit_data
+from pca_xp._fit.variants import fit_on_backend
 
 # `whiten` and `whiten_eps` apply when a model is used, and these when it is fitted.
 _FIT_PARAMETER_NAMES = (
@@ -77,6 +82,10 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
         A relative error of the singular values at which an iterative solver may stop early.
     random_state : int, NumPy generator or None, default None
         Seeds the iterative solvers. None is a fixed seed.
+    device : str or None, default None
+        The device that computes, such as "cuda" or "cuda:1", through PyTorch or CuPy. Data move
+        there a block at a time, and results return to their library and device. None computes where
+        the data are. It is not saved in a model file.
     copy, iterated_power, n_oversamples, power_iteration_normalizer
         Validated as in scikit-learn. They have no effect.
 
@@ -101,6 +110,7 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
         svd_solver: str = "auto",
         tol: float = 0.0,
         random_state: Any = None,
+        device: Any = None,
         copy: bool = True,
         iterated_power: int | str = "auto",
         n_oversamples: int = 10,
@@ -116,18 +126,21 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
         self.svd_solver = svd_solver
         self.tol = tol
         self.random_state = random_state
+        self.device = device
         self.copy = copy
         self.iterated_power = iterated_power
         self.n_oversamples = n_oversamples
         self.power_iteration_normalizer = power_iteration_normalizer
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit `X` of shape (n, d), or its `Moments`.
+        """Fit `X` of shape (n, d), its `Moments`, or an iterable of such batches in one pass.
 
         `sample_weight` counts repetitions: (n,), or with `batched=True` also (..., n). Raises
         MemoryError if the solver cannot fit on the device, and `numpy.linalg.LinAlgError` if every
         solver fails.
         """
+        if self._is_stream(X):
+            return self._fit_batches(X, sample_weight)
         if not isinstance(X, Moments):
             return self._fit_values(*self._extract_training_values(X), sample_weight)
         if sample_weight is not None:
@@ -152,6 +165,11 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
         """Call `fit`, then return `transform(X)`."""
         if isinstance(X, Moments):
             raise ValueError("Moments contain no rows. Call fit, then transform the data.")
+        if self._is_stream(X):
+            raise ValueError(
+                "fit_transform would have to read the batches twice. Call fit, and then transform "
+                "each batch."
+            )
         values, names = self._extract_training_values(X)
         fitted = self._copy_parameters()._fit_values(values, names, sample_weight)  # noqa: SLF001
         if sample_weight is not None and fitted._model.batch_shape:  # noqa: SLF001
@@ -211,15 +229,35 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
         parameters = self._get_parameters()
         options = create_options(parameters)
         source = create_training_source(values, is_batched=options.batched)
-        with source.backend.enforce_full_precision():
-            model = fit_data(attach_sample_weight(source, sample_weight), options)
+        backend = select_backend(parameters["device"], source)
+        model = fit_on_backend(source, sample_weight, options, backend)
         parameters = _select_fit_parameters(parameters)
         return self._set_state(FitState(source.known_shape[-1], names, model, None, parameters))
+
+    def _is_stream(self, x: Any) -> bool:
+        """With `batched=True`, a list of matrices is one array of three axes."""
+        if not is_batch_iterable(x):
+            return False
+        return not (isinstance(x, list | tuple) and create_options(self._get_parameters()).batched)
+
+    def _fit_batches(self, batches: Iterable[Any], sample_weight: Any) -> Self:
+        if sample_weight is not None:
+            raise ValueError(
+                "sample_weight describes one array, but X is an iterable of batches. Call "
+                "partial_fit for each batch, with its weights."
+            )
+        state = None
+        for batch in iterate_matrices(batches):
+            state = self._add_batch(state, batch, None)
+        assert state is not None
+        state.get_model()  # so that too few rows raise now
+        return self._set_state(state)
 
     def _add_batch(self, state: FitState | None, x: Any, sample_weight: Any) -> FitState:
         parameters, (values, names) = self._get_parameters(), extract_values_and_names(x)
         options, source = create_options(parameters), create_training_source(values)
-        state = add_batch(state, source, options, names, sample_weight)
+        backend = select_backend(parameters["device"], source)
+        state = add_batch(state, source, options, names, sample_weight, backend)
         state.parameters = _select_fit_parameters(parameters)
         return state
 
@@ -232,9 +270,12 @@ def _select_fit_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def get_fit_parameters(pca: PCA) -> dict[str, Any]:
-    """Return the arguments of `PCA` that describe the fit of `pca`, and its current whitening."""
+    """Return the arguments of `PCA` that describe the fit of `pca`, and its current whitening.
+
+    `device` is omitted, because it describes the machine.
+    """
     current = pca._get_parameters()  # noqa: SLF001
-    parameters = {name: current[name] for name in PCA().get_params()}
+    parameters = {name: current[name] for name in PCA().get_params() if name != "device"}
     return parameters | dict(pca._get_state().parameters)  # noqa: SLF001
 
 

@@ -14,6 +14,7 @@ from pca_xp._estimator.arguments import apply_rowwise, is_mapped_row
 from pca_xp._estimator.base import BaseEstimator
 from pca_xp._estimator.dataframes import FeatureNames
 from pca_xp._estimator.frame_values import extract_values_and_names
+from pca_xp._estimator.output_array import validate_output
 from pca_xp._estimator.summary import Summary, create_summary
 from pca_xp._model import diagnostics, likelihood
 from pca_xp._model.transforms import apply_transform, transform_small_input
@@ -24,12 +25,20 @@ class RowMethods(BaseEstimator):
 
     _output_prefix = "pca"
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: Any, *, out: Any = None) -> Any:
         """Return the scores: (..., d) gives (..., k), or (..., d) with `whiten="zca"`.
 
         They are in the library and on the device of `X`. Floating input keeps its dtype.
+
+        With `out`, a floating array or memory map of that shape, they are written into it a block
+        at a time, and `out` is returned. If a row raises, earlier rows may have been written.
         """
-        return self._transform_values(X, *self._extract_values(X))
+        values, names = self._extract_values(X)
+        if out is None:
+            return self._transform_values(X, values, names)
+        validate_output(out, values, len(self.get_feature_names_out()))
+        transform = functools.partial(apply_transform, whitening=self._whitening)
+        return self._apply_rowwise(transform, values, names, out)
 
     def inverse_transform(self, X: Any) -> Any:
         """Return the rows that have the scores `X`, in the units of the data: (..., d)."""
@@ -49,7 +58,8 @@ class RowMethods(BaseEstimator):
         if names and set(names) == set(score_names := tuple(self.get_feature_names_out())):
             dataframes.validate_feature_names(score_names, names)
         invert = functools.partial(apply_transform, whitening=whitening, is_inverse=True)
-        return self._format_output(apply_rowwise(model, source, invert), self._get_input_names, X)
+        rows = apply_rowwise(model, source, invert, self._get_parameters()["device"])
+        return self._format_output(rows, self._get_input_names, X)
 
     def score_samples(self, X: Any) -> Array:
         """Return the log-likelihood of each row under probabilistic PCA: (...,).

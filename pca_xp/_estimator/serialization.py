@@ -122,6 +122,7 @@ def decode_feature_names(state: list[tuple[str, bool]] | None) -> FeatureNames:
 
 
 def encode_statistics(statistics: SufficientStatistics) -> State:
+    statistics = statistics.move_scatter_matrix(statistics.backend)  # off the `device` of a stream
     prototype = statistics.backend.zeros((0,), statistics.dtype)
     return {**_encode_fields(statistics, _STATISTICS_KEYS), "like": prototype}
 

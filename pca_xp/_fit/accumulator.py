@@ -1,6 +1,5 @@
 """Streams: data that can be read only once."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -55,6 +54,7 @@ class StatisticsAccumulator:
     error_budget: ErrorBudget = ErrorBudget()  # noqa: RUF009 - it is immutable
     buffered_batches: tuple[Minibatch, ...] = ()
     buffered_bytes: int = 0
+    result_backend: Backend | None = None  # if the batches were transferred from it
 
     def add_batch(self, source: Source, options: Options | None) -> Self:
         """Call it within the backend's `enforce_full_precision`."""
@@ -68,7 +68,7 @@ class StatisticsAccumulator:
             return updated.flush_buffer().merge_rows(source)
         weights = None if source.weights is None else backend.copy(source.weights)
         batches = *self.buffered_batches, Minibatch(backend.copy(source.array), weights)
-        byte_count = self.buffered_bytes + _count_bytes(source)
+        byte_count = self.buffered_bytes + source.byte_count
         updated = replace(updated, buffered_batches=batches, buffered_bytes=byte_count)
         is_full = byte_count >= backend.cost_model.stream_buffer_bytes
         return (
@@ -105,11 +105,15 @@ class StatisticsAccumulator:
 
     def merge_rows(self, source: Source) -> Self:
         """Add `source` to `statistics` without buffering it."""
-        total, budget = None, self.error_budget
+        previous, total, budget = self.statistics, None, self.error_budget
+        if previous and self.result_backend:  # a stream that was loaded is on the host
+            previous = previous.move_scatter_matrix(source.backend)
         if self.options is not None:
-            total, budget = add_with_fast_kernels(self.statistics, budget, source, self.options)
+            total, budget = add_with_fast_kernels(previous, budget, source, self.options)
         if total is None:
-            total = merge_statistics(self.statistics, compute_streaming_statistics(source))
+            total = merge_statistics(previous, compute_streaming_statistics(source))
+        if self.result_backend:
+            total = replace(total, backend=self.result_backend)
         if budget.error_bound:  # later float64 rows cannot restore the precision of the others
             total = replace(total, bits=32)
         _validate_range(total, self.options)
@@ -117,7 +121,7 @@ class StatisticsAccumulator:
 
     def _can_buffer(self, source: DenseSource) -> bool:
         backend = source.backend
-        is_large = 2 * _count_bytes(source) > backend.cost_model.stream_buffer_bytes
+        is_large = 2 * source.byte_count > backend.cost_model.stream_buffer_bytes
         if is_large or not source.positive_weight_row_count:
             return False
         if self.buffered_batches:
@@ -144,10 +148,6 @@ def _validate_range(statistics: SufficientStatistics, options: Options | None) -
         norms = norms / statistics.weight_sum**0.5 * 2
     if not (bound := float(norms.max()) * len(norms) ** 0.5) < MAX_MAGNITUDES[bits]:
         raise create_range_error(bound, bits)
-
-
-def _count_bytes(source: DenseSource) -> int:
-    return math.prod(source.shape) * source.backend.get_bits(source.stored_dtype) // 8
 
 
 def _get_weights(backend: Backend, batch: Minibatch) -> Array:

@@ -11,6 +11,7 @@ from pca_xp._data.validation import validate_row_count
 from pca_xp._model.model import Model, concatenate_batches
 
 MAX_BATCH_SIZE = 8192  # the batched routines of cuSOLVER fail above about 32,000 matrices
+_MAX_WORKSPACE_BYTES = 1_200_000_000
 
 
 def fit_batches(source: DenseSource, fit_part: Callable[[DenseSource], Model]) -> Model:
@@ -22,7 +23,11 @@ def fit_batches(source: DenseSource, fit_part: Callable[[DenseSource], Model]) -
             f"X has the shape {source.shape}, an empty batch. Pass at least one matrix."
         )
     matrices = backend.xp.reshape(source.array, (batch_size, row_count, feature_count))
-    part_size = backend.cost_model.block_bytes // max(2 * row_count * feature_count, 1)
+    model = backend.cost_model
+    part_size = min(
+        model.block_bytes // max(2 * row_count * feature_count, 1),
+        _MAX_WORKSPACE_BYTES // max(model.batched_eigh_workspace_bytes, 1),
+    )
     weights = source.weights
     validate_row_count(source.positive_weight_row_count, source.weight_sum)
 

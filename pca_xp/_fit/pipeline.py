@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pca_xp._backends.registry import get_backend
 from pca_xp._backends.selection import get_kernel_failures
 from pca_xp._core.errors import InsufficientPrecisionError, RangeError, SolverError
 from pca_xp._core.options import Options
@@ -46,7 +47,8 @@ def fit_source(source: Source, options: Options) -> Model:
 def fit_statistics(statistics: SufficientStatistics, options: Options) -> Model:
     """Fit the statistics of a stream, whose rows are not retained."""
     validate_row_count(statistics.row_count, statistics.weight_sum)
-    with statistics.backend.enforce_full_precision():
+    owner = get_backend(statistics.scatter_matrix)
+    with statistics.backend.enforce_full_precision(), owner.enforce_full_precision():
         return _fit_within_range(statistics, options)
 
 
@@ -88,7 +90,7 @@ def _run_pipeline(data: _Data, options: Options) -> Model:
         attempts.append(_describe_attempt(strategy, result, passes.count - first_pass))
         if isinstance(result, EigenResult):
             assert matrix is not None
-            report = FitReport(tuple(attempts), get_kernel_failures(data.backend))
+            report = FitReport(tuple(attempts), get_kernel_failures(matrix.backend))
             return build_model(result, matrix, options, problem.tolerance, report)
         if graded:
             plan, matrix = [graded], None

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from pca_xp._backends.base import Backend
-from pca_xp._backends.cost_model import LAZY_SECONDS_PER_ELEMENT, CostModel
+from pca_xp._backends.cost_model import CostModel
 from pca_xp._backends.protocol import BlockKernels
 from pca_xp._backends.registry import get_backend
 from pca_xp._backends.selection import get_fast_kernels, get_portable_kernels
@@ -267,7 +267,7 @@ def _create_strategy(request: _Request, solver: Solver, operand: Operand) -> Str
     kernels = _select_kernels(request, solver, operand, length, size)
     bits, count = request.backend.get_bits(kernels.dtype), problem.initial_component_count
 
-    pass_seconds = LAZY_SECONDS_PER_ELEMENT * traits.element_count if traits.is_lazy else 0.0
+    pass_seconds = traits.read_seconds_per_element * traits.element_count
     is_shuffled = operand == "gram" and not traits.prefers_transposed
     seconds = pass_seconds * (_SHUFFLED_PASS_COUNT if is_shuffled else 1)
     if operand != "covariance":  # the statistics take a pass of their own
@@ -286,9 +286,11 @@ def _create_strategy(request: _Request, solver: Solver, operand: Operand) -> Str
     resources = solver.estimate_resources(operator, problem)
     element_count = resources.element_count + 2 * count * traits.feature_count
     element_count += 0 if operand == "data" else size**2
+    byte_count = element_count * operator.bits / 8
+    byte_count += model.batched_eigh_workspace_bytes if traits.batch_size > 1 else 0
     return Strategy(
         *(solver, operand, kernels, is_transposed, None if traits.is_small else partition),
-        *(seconds, resources.seconds, traits.batch_size * element_count * operator.bits / 8),
+        *(seconds, resources.seconds, traits.batch_size * byte_count),
         resources.eigh_size,
     )
 
@@ -308,7 +310,7 @@ def _select_kernels(
     is_small = traits.is_small and request.svd_solver == "auto"
     if is_ill_conditioned or (operand == "covariance" and (is_small or traits.is_lazy)):
         return precise
-    if not traits.is_dense or traits.batch_size > 1 or not request.fast_kernels:
+    if not traits.is_plain or traits.batch_size > 1 or not request.fast_kernels:
         return portable
     candidates = [portable, precise, *request.fast_kernels]
     if operand != "data":

@@ -18,7 +18,7 @@ from pca_xp._core.options import Options
 from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.aggregation import compute_statistics
 from pca_xp._data.centered import CenteredMatrix
-from pca_xp._data.dense import DenseSource
+from pca_xp._data.local import LocalSource
 from pca_xp._data.source import Source
 from pca_xp._data.standardization import Standardization
 from pca_xp._data.statistics import FLOAT64_ROUNDING, SufficientStatistics, merge_statistics
@@ -94,7 +94,7 @@ def _get_protected_count(options: Options) -> int:
 
 
 def _select_kernels(source: Source, component_count: int) -> BlockKernels | None:
-    if not isinstance(source, DenseSource):
+    if not (isinstance(source, LocalSource) and source.traits.is_dense and source.traits.is_plain):
         return None
     backend, traits = source.backend, source.traits
     row_count = min(source.positive_weight_row_count, source.weight_sum)

@@ -10,7 +10,7 @@ from pca_xp._backends.base import Backend
 from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.preprocessing import AffineTransform, Array, DType
 from pca_xp._backends.registry import find_dense_backend
-from pca_xp._backends.selection import get_fast_kernels, get_portable_kernels
+from pca_xp._backends.selection import get_fast_kernels
 from pca_xp._core.options import Whitening
 from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.dispatch import get_result_dtype
@@ -134,21 +134,24 @@ def transform_small_input(
     """Return the finite result for a few rows whose transform is cached; otherwise None."""
     backend = find_dense_backend(x)
     variants = backend and model.transform_cache.get((backend, x.dtype, whitening, is_inverse))
-    if not (backend and variants) or x.ndim != 2 or model.backend.is_transformed(model.components):
+    if not (backend and variants) or model.backend.is_transformed(model.components):
         return None
-    (row_count, size), transform = x.shape, variants.portable
-    if transform.matrix.shape[:-1] != (size,) or transform.matrix.dtype != x.dtype:
+    if backend.cost_model.read_seconds and x.dtype != model.dtype:
+        return None  # nothing reads the result, so each call judges its range from the model
+    return apply_to_few_rows(backend, x, variants.portable)
+
+
+def apply_to_few_rows(backend: Backend, x: Array, transform: AffineTransform) -> Array | None:
+    """Return the image of `x`, or None if it requires blocks, a cast or an error message."""
+    mean, matrix, second_factor, bias, scale = transform
+    shape, (size, *other_sizes) = x.shape, matrix.shape
+    if second_factor is not None or scale is not None or len(other_sizes) > 1 or len(shape) < 2:
         return None
-    max_count = backend.cost_model.max_small_input_elements
-    max_count = max_count if variants.split else max(max_count, MAX_SMALL_INPUT_ELEMENTS)
-    if row_count * max(size, transform.output_size) > max_count:
-        return None
-    with backend.enforce_full_precision():
-        result = get_portable_kernels(backend, x.dtype).apply_affine_transform(x, transform)
-        bound = backend.peek_max_magnitude(result)
-    if bound is None:  # the first call has judged the range from the model
-        return result if x.dtype == model.dtype else None
-    return result if bound < math.inf else None
+    max_count = max(backend.cost_model.max_small_input_elements, MAX_SMALL_INPUT_ELEMENTS)
+    is_small = math.prod(shape) * max(size, other_sizes[0]) <= max_count * size
+    if is_small and shape[-1] == size and x.dtype == matrix.dtype:
+        return backend.transform_few_rows(x, mean, matrix, bias)
+    return None
 
 
 def _get_cached_transform(
@@ -156,8 +159,8 @@ def _get_cached_transform(
 ) -> TransformVariants:
     key = backend, dtype, whitening, is_inverse
     # A transform that is part of an autograd graph serves only one backward pass.
-    is_cacheable = not model.backend.is_transformed(model.components)
-    if is_cacheable and key in model.transform_cache:
+    is_constant = not model.backend.is_transformed(model.components)
+    if is_constant and key in model.transform_cache:
         return model.transform_cache[key]
     with model.backend.enforce_full_precision():
         converted = model.convert_arrays(
@@ -175,7 +178,8 @@ def _get_cached_transform(
         if can_split and can_fold_mean:
             split = create(fold_mean=False)
     variants = TransformVariants(portable, split if can_split else None)
-    if is_cacheable:
+    if is_constant and not backend.is_capturing():  # a capture has not computed the arrays
+        backend.synchronize()  # the next call may be on another stream
         model.transform_cache[key] = variants
     return variants
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from pca_xp._backends.base import Backend
-from pca_xp._backends.cost_model import LAZY_SECONDS_PER_ELEMENT, CostModel
+from pca_xp._backends.cost_model import CostModel
 from pca_xp._backends.preprocessing import Array, DType
 from pca_xp._backends.protocol import BlockKernels
 from pca_xp._core.floating_point import HostArray, RoundingError
@@ -51,7 +51,7 @@ class OperatorTraits(NamedTuple):
             seconds = 2 * model.estimate_product_seconds(
                 traits.element_count, vector_count, self.bits
             )
-        seconds += traits.is_lazy * LAZY_SECONDS_PER_ELEMENT * traits.element_count
+        seconds += traits.read_seconds_per_element * traits.element_count
         return seconds + 8 * model.call_seconds
 
     def estimate_matmul_seconds(self, row_count: float, vector_count: int) -> float:

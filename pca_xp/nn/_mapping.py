@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pca_xp._backends.preprocessing import AffineTransform, Preprocessing
-from pca_xp._backends.registry import get_backend
+from pca_xp._backends.registry import find_dense_backend, get_backend
 from pca_xp._backends.selection import get_fast_kernels
 from pca_xp._core.locks import get_lock
 from pca_xp._data.dense import DenseSource
@@ -15,6 +15,7 @@ from pca_xp._data.local import TransformVariants
 from pca_xp._estimator import layer_state
 from pca_xp._model.diagnostics import subtract_reconstruction
 from pca_xp._model.ranges import validate_result, validate_result_dtype
+from pca_xp._model.transforms import apply_to_few_rows
 from pca_xp.nn._batches import validate_feature_axis
 from pca_xp.nn._state import StatefulModule
 
@@ -25,6 +26,8 @@ class MappingModule(StatefulModule):
 
     def _map_samples(self, x: torch.Tensor, length: int, name: str) -> torch.Tensor:
         is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        if not is_traced and (result := self._map_few_samples(x, name)) is not None:
+            return result
         # While a stream is open, another thread may replace the buffers.
         with nullcontext() if is_traced or self._stream is None else get_lock(self):
             self._validate_fitted()
@@ -55,6 +58,13 @@ class MappingModule(StatefulModule):
                 if rows.ndim != 2:
                     result = result.reshape(*rows.shape[:-1], result.shape[-1])
             return (result if is_last else result.movedim(-1, self.dim)).contiguous()
+
+    def _map_few_samples(self, x: Any, name: str) -> torch.Tensor | None:
+        """Return the result for a small input that needs no conversion; otherwise None."""
+        is_ready = self._is_fitted and self._stream is None and self.dim == -1
+        if not is_ready or name == "residuals" or not (backend := find_dense_backend(x)):
+            return None
+        return apply_to_few_rows(backend, x, self._select_transform(name, None))
 
     def _trace_rows(self, rows: torch.Tensor, name: str, dtype: torch.dtype) -> torch.Tensor:
         from pca_xp._backends import torch_tracing  # which imports the compiler
@@ -89,11 +99,11 @@ class MappingModule(StatefulModule):
         )
         return source.map_transform(kernels, transform, result_dtype)
 
-    def _select_transform(self, name: str, dtype: torch.dtype) -> AffineTransform:
+    def _select_transform(self, name: str, dtype: torch.dtype | None) -> AffineTransform:
         is_folded = name == "forward" and self._shortcuts.can_fold_mean
         return self._get_transform("folded" if is_folded else name, dtype)
 
-    def _get_transform(self, name: str, dtype: torch.dtype) -> AffineTransform:
+    def _get_transform(self, name: str, dtype: torch.dtype | None) -> AffineTransform:
         is_divided = name == "forward" and not self._shortcuts.can_fold_scale
         keys = *layer_state.TRANSFORM_KEYS[name], "scale" if is_divided else None
         return AffineTransform(*self._get_buffers(keys, dtype))
@@ -104,6 +114,9 @@ class MappingModule(StatefulModule):
         *terms, components = self._get_buffers(keys, dtype)
         return Preprocessing(*terms), components
 
-    def _get_buffers(self, keys: tuple[str | None, ...], dtype: torch.dtype) -> list[Any]:
-        buffers = [self._buffers.get(key) if key else None for key in keys]
+    def _get_buffers(self, keys: tuple[str | None, ...], dtype: torch.dtype | None) -> list[Any]:
+        """Return the buffers of `keys` in `dtype`. None keeps their own."""
+        buffers = list(map(self._buffers.get, keys))  # type: ignore[arg-type]
+        if dtype is None:
+            return buffers
         return [b if b is None or b.dtype == dtype else b.to(dtype) for b in buffers]

@@ -232,17 +232,15 @@ class FaultyHalfOps:
         from pca_xp._backends.cuda.torch_ops import TorchHalfOps
 
         self.split_block, self.split_bytes_per_element = TorchHalfOps(backend).split_block, 0
-        self._fault = fault
+        self._fault, self.is_enabled = fault, True
 
     def multiply_batches(self, left, right):
-        if self._fault == "exception" or (
-            self._fault == "late exception" and left.shape[2] == 1504
-        ):
+        if self._fault == "exception":
             raise RuntimeError("no kernel image is available")
         return (left @ right).float() if self._fault == "mismatch" else left.float() @ right.float()
 
 
-@pytest.mark.parametrize("fault", ["mismatch", "exception", "late exception"])
+@pytest.mark.parametrize("fault", ["mismatch", "exception"])
 def test_portable_kernels_replace_faulty_ones(fault):
     from pca_xp._backends.cuda.split import SplitKernels
 

@@ -5,6 +5,7 @@ import pytest
 
 import pca_xp
 from pca_xp import PCA
+from pca_xp._backends.cost_model import DATA_CENTER_GPU
 from pca_xp._backends.registry import get_backend
 from tests.support.accuracy import SOLVERS, assert_accuracy_guarantee
 from tests.support.counters import count_operations
@@ -15,7 +16,8 @@ STEEP = np.logspace(0, -8, 60)
 
 
 @pytest.mark.parametrize("whiten", [False, True, "zca"])
-def test_portable_transform_never_reads(torch_xp, whiten):
+def test_portable_transform_never_reads(torch_xp, whiten, monkeypatch):
+    monkeypatch.setattr(torch_xp.backend, "cost_model", DATA_CENTER_GPU)
     x = torch_xp.asarray(make_matrix_with_spectrum(200, 20, offset=1e4, dtype="f4"))
     pca = PCA(4, whiten=whiten, standardize=True).fit(x)
     assert count_operations(lambda: pca.inverse_transform(pca.transform(x))).read_sizes == []

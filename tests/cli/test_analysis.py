@@ -84,7 +84,7 @@ def test_imputing_model_transforms_a_file_with_an_empty_column(run_command, name
 
 def test_imputation_of_transferred_blocks_matches_the_library(run_command, monkeypatch):
     pytest.importorskip("torch")
-    monkeypatch.setattr("pca_xp._cli.computation._MAX_DEVICE_MEMORY_FRACTION", 0)
+    monkeypatch.setattr("pca_xp._data.transferred.MAX_BLOCK_BYTES", 512)
     np.save("in.npy", INCOMPLETE)
     run_command("fit in.npy -k parallel --missing impute --backend torch --scores s.npy")
     expected = PCA(2, missing="impute").fit_transform(INCOMPLETE)

@@ -270,7 +270,7 @@ def test_large_integers_are_exact(run_command, backend, suffix):
 
 def test_fit_by_transferred_blocks_has_the_accuracy_of_fit(run_command, monkeypatch):
     pytest.importorskip("torch")
-    monkeypatch.setattr("pca_xp._cli.computation._MAX_DEVICE_MEMORY_FRACTION", 0)
+    monkeypatch.setattr("pca_xp._data.transferred.MAX_BLOCK_BYTES", 512)
     rng = np.random.default_rng(0)
     x = rng.normal(size=(200, 3)) * [1, 1e-4, 1e-9] @ np.linalg.qr(rng.normal(size=(3, 3)))[0]
     np.save("in.npy", x)

@@ -11,10 +11,11 @@ from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.preprocessing import Preprocessing
 from pca_xp._backends.selection import get_portable_kernels
 from pca_xp._data.aggregation import compute_statistics
-from pca_xp._data.dense import RowSubsetSource, TransferSource
+from pca_xp._data.dense import RowSubsetSource
 from pca_xp._data.dispatch import create_source
 from pca_xp._data.partition import Partition
 from pca_xp._data.sliced import SlicedSource
+from pca_xp._data.transferred import TransferSource
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 RNG = np.random.default_rng(0)
@@ -30,7 +31,7 @@ def create_dask_array():
 
 CONSTRUCTORS = {
     "dense": lambda: create_source(X),
-    "transferred": lambda: TransferSource(X, NUMPY_BACKEND),
+    "transferred": lambda: TransferSource(create_source(X), NUMPY_BACKEND),
     "masked": lambda: RowSubsetSource(X.repeat(2, axis=0), np.arange(0, 600, 2), NUMPY_BACKEND),
     "sliced": lambda: SlicedSource(lambda rows, columns: X[rows, columns], X.shape, (7, 9)),
     "sparse": lambda: create_source(scipy.sparse.csr_array(X)),

@@ -62,3 +62,16 @@ def create_simulated_backend(
     import torch
 
     return create_variant(get_backend(torch.empty(0)), create_kernels, model, **options)
+
+
+def create_rounding_backend(model=cost_model.DATA_CENTER_GPU, **options):
+    """Return a simulated backend for sizes at which the exact model of tensor cores is too slow."""
+    from pca_xp._backends.cuda.torch_ops import TorchHalfOps
+
+    class RoundingHalfOps(TorchHalfOps):
+        def multiply_batches(self, left, right):
+            return left.float() @ right.float()
+
+    return create_simulated_backend(
+        lambda own: SplitKernels(own, RoundingHalfOps(own)), model, **options
+    )

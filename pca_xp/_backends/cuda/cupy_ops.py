@@ -1,14 +1,16 @@
-"""The 16-bit operations of CuPy, whose own `matmul` would round its result to 16 bits."""
+"""The CUDA streams and 16-bit operations of CuPy, whose `matmul` would round to 16 bits."""
 
 import functools
 from typing import Any
 
 import cupy
+import cupyx
 import numpy as np
 from cupy.cuda import cublas
 
 from pca_xp._backends.cuda.split import ALIGNMENT, HalfDType
 from pca_xp._backends.preprocessing import Array, Block, Preprocessing
+from pca_xp._core.floating_point import HostArray
 from pca_xp._core.slicing import round_up
 
 # bfloat16 values are stored as their bits, because CuPy has the dtype only with ml_dtypes.
@@ -40,6 +42,7 @@ def _create_split_kernel(dtype: HalfDType, term_indices: tuple[int, ...]) -> Any
 
 
 class CuPyHalfOps:
+    is_enabled = True
     split_bytes_per_element = 28  # it moves 8, but broadcasting makes it as slow as this
 
     def split_block(
@@ -76,6 +79,28 @@ class CuPyHalfOps:
             *(batch_size, cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT),
         )
         return product
+
+
+class CuPyStreamOps:
+    """Its methods use the current device."""
+
+    def create_stream(self) -> Any:
+        return cupy.cuda.Stream(non_blocking=True)
+
+    def get_current_stream(self) -> Any:
+        return cupy.cuda.get_current_stream()
+
+    def record_event(self, stream: Any) -> Any:
+        return stream.record(cupy.cuda.Event(disable_timing=True))
+
+    def allocate_pinned(self, byte_count: int) -> HostArray:
+        return cupyx.empty_pinned(byte_count, np.uint8)
+
+    def copy_to_device(self, target: Array, pinned: HostArray, stream: Any) -> None:
+        target.data.copy_from_host_async(pinned.ctypes.data, pinned.nbytes, stream)
+
+    def copy_to_host(self, pinned: HostArray, source: Array) -> None:
+        source.get(out=pinned)
 
 
 def _describe_operand(x: Array) -> tuple[int, ...]:

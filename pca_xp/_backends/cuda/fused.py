@@ -24,6 +24,7 @@ class FusedKernels(SplitKernels):
     """Split products whose operands are preprocessed as they are loaded."""
 
     name = "triton"
+    is_enabled = True
     product_block_bytes = 4 << 30  # there is no copy
 
     def __init__(self, backend: Backend) -> None:

@@ -35,6 +35,10 @@ class HalfOps(Protocol):
     def split_bytes_per_element(self) -> int:
         """The memory traffic of `split_block`."""
 
+    @property
+    def is_enabled(self) -> bool:
+        """Whether the current settings of the library permit `multiply_batches`."""
+
     def split_block(
         self, block: Block, preprocessing: Preprocessing | None, dtype: HalfDType
     ) -> tuple[Array, Array]:
@@ -55,6 +59,10 @@ class SplitKernels(PortableKernels):
     ) -> None:
         super().__init__(backend, backend.float32)
         self._ops, self._gram_run_length = ops, gram_run_length
+
+    @property
+    def is_enabled(self) -> bool:
+        return self._ops.is_enabled
 
     def get_error_bound(self, *, is_formed: bool) -> RoundingError:
         # Truncation shrinks all entries by similar factors. Only the differences between those
