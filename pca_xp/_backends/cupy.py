@@ -17,7 +17,8 @@ from pca_xp._backends.base import Backend, CountSelector, use_product_dtype
 from pca_xp._backends.cuda import IS_TF32_FORCED
 from pca_xp._backends.cuda.cupy_ops import CuPyHalfOps, CuPyStreamOps
 from pca_xp._backends.cuda.eigh import call_gpu_eigh
-from pca_xp._backends.cuda.split import MIN_COMPUTE_CAPABILITY, SplitKernels
+from pca_xp._backends.cuda.fused import create_tensor_core_kernels
+from pca_xp._backends.cuda.split import MIN_COMPUTE_CAPABILITY
 from pca_xp._backends.numpy import inspect_numpy_dtype
 from pca_xp._backends.preprocessing import Array, DType
 from pca_xp._backends.protocol import BlockKernels
@@ -90,7 +91,7 @@ class CuPyBackend(Backend):
     def create_fast_kernels(self) -> Sequence[BlockKernels]:
         if cupy.cuda.runtime.is_hip or self._compute_capability < MIN_COMPUTE_CAPABILITY:
             return ()
-        return [SplitKernels(self, CuPyHalfOps())]
+        return create_tensor_core_kernels(self, CuPyHalfOps(self.device))
 
     def _inspect_dtype(self, dtype: DType) -> tuple[str, int]:
         return inspect_numpy_dtype(dtype)
@@ -112,6 +113,9 @@ class CuPyBackend(Backend):
 
     def to_contiguous(self, x: Array) -> Array:
         return cupy.ascontiguousarray(x)
+
+    def clip(self, x: Array, low: float, high: float) -> Array:
+        return x.clip(low, high)
 
     def scale_diagonal(self, matrix: Array, factor: float) -> Array:
         diagonal = matrix.diagonal(0, -2, -1)

@@ -1,7 +1,6 @@
 """PyTorch: full precision under autocast and TF32, autograd, and symmetric products."""
 
 import functools
-import importlib.util
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -17,7 +16,8 @@ from pca_xp._backends.base import Backend, CountSelector, compute_max_magnitude,
 from pca_xp._backends.cpu import onednn
 from pca_xp._backends.cpu.padding import call_padded_eigh
 from pca_xp._backends.cuda.eigh import call_gpu_eigh
-from pca_xp._backends.cuda.split import MIN_COMPUTE_CAPABILITY, SplitKernels
+from pca_xp._backends.cuda.fused import create_tensor_core_kernels
+from pca_xp._backends.cuda.split import MIN_COMPUTE_CAPABILITY
 from pca_xp._backends.cuda.torch_ops import TorchHalfOps, TorchStreamOps
 from pca_xp._backends.panels import fill_gram_matrix
 from pca_xp._backends.preprocessing import Array, DType
@@ -134,12 +134,7 @@ class TorchBackend(TorchOps, Backend):
             return ()
         if torch.cuda.get_device_capability(self.device) < MIN_COMPUTE_CAPABILITY:
             return ()
-        kernels: list[BlockKernels] = [SplitKernels(self, TorchHalfOps(self))]
-        if importlib.util.find_spec("triton"):
-            from pca_xp._backends.cuda.fused import FusedKernels
-
-            kernels.append(FusedKernels(self))
-        return kernels
+        return create_tensor_core_kernels(self, TorchHalfOps(self))
 
     def can_use_fast_kernels(self, *operands: Array) -> bool:
         return not self.is_capturing() and all(map(is_plain_tensor, operands))

@@ -1,0 +1,65 @@
+"""The Triton kernels compile without a GPU, and fit in the shared memory of each architecture."""
+
+import pytest
+
+from pca_xp._backends.cuda.fused import DeviceProperties, FusedKernels
+from pca_xp._backends.preprocessing import AffineTransform, Block, Preprocessing
+from pca_xp._backends.registry import get_backend
+
+torch, triton = pytest.importorskip("torch"), pytest.importorskip("triton")
+from triton.backends.compiler import GPUTarget
+
+from pca_xp._backends.cuda.torch_ops import TorchHalfOps
+
+# For one thread block, from the CUDA programming guide's table of compute capabilities.
+SHARED_MEMORY_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+class OfflineDriver:
+    def __init__(self, architecture):
+        self._architecture = architecture
+
+    def get_current_device(self):
+        return f"sm_{self._architecture}"  # Triton caches compiled kernels by this value
+
+    def get_current_stream(self, device=None):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self._architecture, 32)
+
+
+class CompilingOps(TorchHalfOps):
+    """Compiles each kernel instead of launching it."""
+
+    def __init__(self, backend, architecture):
+        super().__init__(backend)
+        shared_bytes = SHARED_MEMORY_KIB[architecture] << 10
+        self._properties = DeviceProperties(divmod(architecture, 10), 8, shared_bytes)
+        self.shared_bytes = {}
+
+    def get_device_properties(self):
+        return self._properties
+
+    def launch_kernel(self, kernel, grid, arguments, options):
+        metadata = kernel.run(*arguments, grid=grid, warmup=True, **options).metadata
+        largest = max(metadata.shared, self.shared_bytes.get(metadata.name, 0))
+        self.shared_bytes[metadata.name] = largest
+
+
+@pytest.mark.parametrize("architecture", SHARED_MEMORY_KIB, ids="sm_{}".format)
+def test_the_largest_kernels_fit_in_shared_memory(architecture, monkeypatch):
+    monkeypatch.setattr(triton.runtime.driver, "_active", OfflineDriver(architecture))
+    backend = get_backend(torch.empty(0))
+    ops = CompilingOps(backend, architecture)
+    kernels = FusedKernels(backend, ops)
+    for size in 128, 512:
+        row, values = torch.ones(1, size), torch.empty(2048, size)
+        arguments = Block(values, torch.ones(2048, 1)), Preprocessing(row, row, row)
+        kernels.compute_statistics(*arguments, with_gram_matrix=True)
+    kernels.compute_gram_matrix(*arguments, is_transposed=True)
+    kernels.apply_gram_matrix(*arguments, torch.empty(128, 512), is_transposed=False)
+    transform = AffineTransform(row, torch.empty(512, 128), None, torch.empty(1, 128))
+    kernels.apply_affine_transform(values, transform)
+    assert len(ops.shared_bytes) == 5
+    assert max(ops.shared_bytes.values()) <= SHARED_MEMORY_KIB[architecture] << 10, ops.shared_bytes
