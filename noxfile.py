@@ -45,18 +45,13 @@ def run_tests(session):
     )
 
 
-@nox.session(name="newest", python="3.15")
-def run_quick_tests(session):
-    """The install, the demo and a quick subset of the tests on the newest Python."""
-    session.install("pytest", "array-api-strict", "scikit-learn", "pandas", "narwhals", ".[cli]")
-    session.run("pca-xp", "demo", "--plot", str(Path(session.create_tmp(), "wine.png")))
-    paths = (
-        "tests/estimator",
-        "tests/model",
-        "tests/fit/test_pipeline.py",
-        "tests/test_worked_examples.py",
-    )
-    session.run("pytest", "-q", "-rf", *paths, env=TEST_ENVIRONMENT)
+@nox.session(name="tests-3.14", python="3.14")
+def run_python_314_tests(session):
+    """The tests that need h5py or ONNX Runtime, which have no build for Python 3.15."""
+    packages = "pytest", "h5py", "onnx", "onnxruntime", "onnxscript", "scikit-learn", "torch"
+    session.install(*packages, "-e", ".")
+    paths = "tests/test_nn.py", "tests/test_traced_layer.py", "tests/sources"
+    session.run("pytest", "-q", "-k", "hdf5 or onnx", *paths, env=TEST_ENVIRONMENT)
 
 
 @nox.session(name="sklearn")

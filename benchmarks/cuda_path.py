@@ -4,18 +4,18 @@ Without a GPU, the path runs on CPU tensors with the model of the tensor cores f
 """
 
 import argparse
-import timeit
 from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.devices import DEVICES, synchronize, to_device, to_numpy
+from benchmarks.devices import DEVICES, to_device
+from benchmarks.gpu_check.timing import measure_seconds
 from pca_xp import PCA
 from pca_xp._backends.registry import override_backend
 from pca_xp._bench.peers import list_implementations
 from pca_xp._bench.report import format_error, format_table, format_time
-from pca_xp._bench.workloads import MIN_COUNTED_VARIANCE, Workload
+from pca_xp._bench.workloads import Workload, compute_max_relative_error
 from tests.support.accuracy import center_exactly, compute_error_ratios
 from tests.support.backend_variants import create_simulated_backend
 
@@ -34,25 +34,31 @@ def load_word_embeddings():
 
 
 def time_implementations(x, k, device):
-    """Return a table of pca_xp and each peer, fastest first."""
-    expected = np.linalg.svd(center_exactly(x), compute_uv=False)[:k] ** 2 / (len(x) - 1)
-    is_counted, given, records = (
-        expected > MIN_COUNTED_VARIANCE * expected[0],
-        to_device(x, device),
-        [],
-    )
-    for implementation in list_implementations(device):
-        if implementation.can_run(Workload("", *x.shape, x.dtype.name, k), _MAX_PEER_FLOPS, device):
-
-            def fit_data(fit=implementation.fit):
-                return synchronize(fit(given, k), device)
-
-            error = abs(to_numpy(fit_data()[0])[is_counted] / expected[is_counted] - 1).max()
-            seconds = min(timeit.repeat(fit_data, number=1, repeat=5))
-            records.append({"name": implementation.name, "seconds": seconds, "error": error})
+    """Return a table of pca_xp and each peer, fastest first. Only one row includes the transfer."""
+    expected = np.linalg.svd(center_exactly(x), compute_uv=False) ** 2 / (len(x) - 1)
+    given, workload = to_device(x, device), Workload("", *x.shape, x.dtype.name, k)
+    functions = {
+        implementation.name: lambda fit=implementation.fit: fit(given, k).variances
+        for implementation in list_implementations(device)
+        if implementation.can_run(workload, _MAX_PEER_FLOPS, device)
+    }
+    functions["pca_xp from the host"] = lambda: PCA(k, device="cuda").fit(x).explained_variance_
+    records = []
+    for name, function in functions.items():
+        variances, seconds = measure_seconds(function, device)
+        error = compute_max_relative_error(variances, expected)
+        records.append({"name": name, "seconds": seconds, "error": error})
     records.sort(key=lambda record: record["seconds"])
     rows = [[record["name"], format_time(record), format_error(record)] for record in records]
     return format_table(["Implementation", "ms", "Error of the variances"], rows)
+
+
+def describe_fit(pca, x, given):
+    """Fit `given`, which has the values of `x`, and return the report and the errors as text."""
+    ratios = compute_error_ratios(pca.fit(given), x, scores=pca.transform(given))
+    title = "Error against a float64 SVD, over its tolerance (at most 1 passes):"
+    lines = [f"  {clause:<12}{ratio:.3f}" for clause, ratio in ratios.items()]
+    return "\n".join([repr(pca.fit_report_), title, *lines])
 
 
 def main(argv=None):
@@ -68,18 +74,15 @@ def main(argv=None):
         if device is None:
             x = x[: _MAX_SIMULATED_SHAPE[0], : _MAX_SIMULATED_SHAPE[1]]
             k = min(k, _MAX_SIMULATED_COMPONENTS)
-        with nullcontext() if device else override_backend(create_simulated_backend()):
-            given = to_device(x, device or "torch-cpu")
-            pca = PCA(k).fit(given)
-            scores = pca.transform(given)
+        simulated = None if device else create_simulated_backend()
+        with override_backend(simulated) if simulated else nullcontext():
+            on_device = describe_fit(PCA(k), x, to_device(x, device or "torch-cpu"))
+            from_host = describe_fit(PCA(k, device=simulated or "cuda"), x, x)
     except (OSError, ValueError, IndexError) as error:
         parser.error(f"cannot fit {arguments.file or MODEL_NAME}: {error}")
-    print(f"{Workload('', *x.shape, x.dtype.name, k)}, on {device or 'simulated tensor cores'}\n")
-    print(
-        f"{pca.fit_report_}\n\nError against a float64 SVD, over its tolerance (at most 1 passes):"
-    )
-    for clause, ratio in compute_error_ratios(pca, x, scores=scores).items():
-        print(f"  {clause:<12}{ratio:.3f}")
+    print(f"{Workload('', *x.shape, x.dtype.name, k)}, on {device or 'simulated tensor cores'}")
+    print(f"\nAs an array on the device:\n{on_device}")
+    print(f"\nAs a NumPy array, with device=:\n{from_host}")
     if device:
         print(f"\n{time_implementations(x, k, device)}")
 

@@ -1,5 +1,6 @@
 """The benchmark suite at toy sizes, so that it keeps working. No time is asserted."""
 
+import json
 import os
 import subprocess
 import sys
@@ -75,7 +76,29 @@ def test_the_cuda_path_command_reports_a_fit(tmp_path):
     np.save(tmp_path / "x.npy", np.random.default_rng(0).random((600, 30), np.float32))
     code, output = run_module("benchmarks.cuda_path", tmp_path / "x.npy", "-k", 5)
     assert code == 0, output
-    assert "converged" in output
+    assert output.count("converged") == output.count(" split") == 2
     ratios = [float(line.split()[1]) for line in output.splitlines() if line.startswith("  ")]
-    assert len(ratios) == 5
+    assert len(ratios) == 10
     assert max(ratios) <= 1
+
+
+def test_the_gpu_check_runs_dry_and_writes_its_tables(tmp_path):
+    pytest.importorskip("torch")
+    path, page = tmp_path / "results.json", tmp_path / "results.md"
+    code, output = run_module("benchmarks.gpu_check", "--dry-run", "--commit=abc", "--output", path)
+    assert code == 0, output
+    sections = [r["section"] for r in json.loads(path.read_text())["records"]]
+    assert set(sections) == {"fit", "transform", "stream", "batched", "host", "tests"}
+    assert run_module("benchmarks.gpu_check.tables", path, "--to", page)[0] == 0
+    text = page.read_text("utf-8")
+    assert "commit `abc`" in text
+    assert "3 passed, 0 failed" in text
+    assert text.count("| PyTorch |") == 1 + 12 + 12 + 2 + 3 + 1
+
+
+def test_the_gpu_check_records_a_timeout(tmp_path):
+    path = tmp_path / "results.json"
+    options = "--dry-run", "--timeout=0", "--stages=tests"
+    code, output = run_module("benchmarks.gpu_check", *options, "--output", path)
+    assert code == 1, output
+    assert "timeout of 0 s" in json.loads(path.read_text())["records"][-1]["message"]

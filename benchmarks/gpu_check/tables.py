@@ -88,7 +88,7 @@ def format_tables(results):
     sections, machine = group_by(results["records"], "section"), results.get("machine", {})
     versions = ", ".join(f"{name} {v}" for name, v in machine.get("versions", {}).items())
     parts = [
-        "# Benchmark results on a GPU",
+        "# Results of the GPU check",
         "`python -m benchmarks.gpu_check` measured these figures at commit "
         f"`{results['commit']}`, in {results.get('seconds')} s.\n"
         "[Benchmarks](benchmarks.md#the-gpu-check) describes the workloads and the method.",
@@ -113,7 +113,7 @@ def format_tables(results):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="the output of python -m benchmarks.gpu_check")
-    parser.add_argument("--to", type=Path, default=Path("docs/benchmark-results-gpu.md"))
+    parser.add_argument("--to", type=Path, default=Path("docs/gpu-results.md"))
     arguments = parser.parse_args(argv)
     arguments.to.write_text(format_tables(json.loads(arguments.file.read_text("utf-8"))), "utf-8")
 
