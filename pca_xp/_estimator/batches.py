@@ -10,7 +10,7 @@ def is_batch_iterable(x: Any) -> bool:
     """Return whether `x` yields matrices, like a generator or a list of shards. It reads none."""
     if isinstance(x, list | tuple):  # or else it is a matrix, given by its rows
         return bool(x) and len(getattr(_get_first_item(x[0]), "shape", ())) >= 2
-    if any(hasattr(type(x), name) for name in _ARRAY_ATTRIBUTES):
+    if any(hasattr(x, name) for name in _ARRAY_ATTRIBUTES):
         return False
     return isinstance(x, Iterable) and not isinstance(x, Sequence | Mapping | set | frozenset)
 

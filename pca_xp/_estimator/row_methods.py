@@ -26,7 +26,7 @@ class RowMethods(BaseEstimator):
     _output_prefix = "pca"
 
     def transform(self, X: Any, *, out: Any = None) -> Any:
-        """Return the scores: (..., d) gives (..., k), or (..., d) with `whiten="zca"`.
+        """Return the scores: (..., n, d) gives (..., n, k), or (..., n, d) with `whiten="zca"`.
 
         They are in the library and on the device of `X`. Floating input keeps its dtype.
 

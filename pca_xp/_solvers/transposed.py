@@ -38,7 +38,8 @@ def solve_transposed(
     left_vectors = backend.cast(left.eigenvectors[..., :rank, :], dtype)
     product_error = matrix.kernels.get_error_bound(is_formed=False).per_eigenvalue * eigenvalues
     error_bound = max(float(left.error_bound.max()), float(product_error.max()))
-    is_nearly_orthogonal = not batch_shape and error_bound < _MAX_OVERLAP * eigenvalues[-1]
+    is_full_rank = not batch_shape and rank == len(eigenvalues)
+    is_nearly_orthogonal = is_full_rank and error_bound < _MAX_OVERLAP * eigenvalues[-1]
     if is_nearly_orthogonal and backend.cost_model.read_seconds and backend.supports_float64:
         # One Cholesky QR scales and corrects such vectors, with neither an upload nor a read.
         vectors = backend.cast(matrix.multiply_left(left_vectors), backend.accumulation_dtype)

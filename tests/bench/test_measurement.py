@@ -57,7 +57,7 @@ def test_handwritten_peers_compute_the_scores(device, shape):
     x = workloads.generate_data(*shape, "float64")
     left_vectors, singular_values, _ = np.linalg.svd(x - x.mean(axis=0), full_matrices=False)
     given = to_device(x, device)
-    results = [peers._fit_plain_recipe(device, given, 3)]
+    results = [peers.fit_plain_recipe(given, 3)]
     results += [peers._fit_lowrank(given, 3)] if device == "torch-cpu" else []
     for result in results:
         scores = to_numpy(result.transform(given))

@@ -93,7 +93,7 @@ def test_fit_reads_csv_variant(run_command, name):
         (PLAIN_CSV, "--scores in.csv", "would overwrite"),
         (PLAIN_CSV, "--scores out.xlsx", "format of out.xlsx"),
         (PLAIN_CSV, "--scores nowhere/out.csv", "directory does not exist"),
-        (PLAIN_CSV, "--device moon", "cannot use the device 'moon'"),
+        (PLAIN_CSV, "--device moon", "device 'moon' is not available"),
     ],
 )
 def test_error_is_one_line_and_writes_no_file(run_command, text, options, message):

@@ -86,7 +86,7 @@ def test_alternating_batches_and_transforms_take_constant_work():
         pca.partial_fit(batch).transform(batch)
 
     counts = [count_operations(add_and_transform) for _ in range(30)]
-    assert counts[-1].operation_count == counts[2].operation_count
+    assert counts[-1].operations == counts[2].operations
     assert len(pickle.dumps(pca)) < 3 * 8 * 20**2
 
 

@@ -116,7 +116,7 @@ def test_errors_name_invalid_list_and_object_columns():
 
 def test_an_unknown_container_is_named():
     sparse = pytest.importorskip("jax.experimental.sparse")
-    for x, name in (sparse.eye(3000), "BCOO"), ({"x": X}, "dict"), (iter(X), "iterator"):
+    for x, name in (sparse.eye(3000), "BCOO"), ({"x": X}, "dict"), (object(), "object"):
         with pytest.raises(TypeError, match=f"{name}, which is not a supported container"):
             PCA().fit(x)
 

@@ -59,6 +59,7 @@ def compute_clause_ratios(data, spectrum, singular_values, components, rtol, flo
 
     The centered `data` and the `components` are float64 arrays of one library, on any device.
     """
+    assert len(singular_values) == len(components)
     expected, largest = spectrum[: len(components)], spectrum[0]
     images, vectors = data @ components.T, to_numpy(components)
     residuals = np.linalg.norm(to_numpy(data.T @ images) - vectors.T * expected**2, axis=0)
