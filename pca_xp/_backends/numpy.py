@@ -92,11 +92,6 @@ class NumPyBackend(Backend):
         sums = run_sums.reshape(*batch_shape, -1, column_count).sum(axis=-2, dtype=np.float64)
         return sums + x[..., stop:, :].sum(axis=-2, dtype=np.float64)
 
-    def take_row_entries(self, rows: Array, indices: Array) -> Array:
-        if rows.ndim > 2:
-            return super().take_row_entries(rows, indices)
-        return rows[np.arange(len(rows))[:, None], indices]  # a third of the overhead
-
     def compute_magnitude_bound(self, x: Array) -> float:
         return compute_max_magnitude(x)
 

@@ -93,6 +93,11 @@ def normalize_signs(backend: Backend, components: Array, tolerance: Tolerance) -
     """Make the largest loading of each component positive; of several that tie, the first."""
     xp, tie_ratio = backend.xp, 1 - max(tolerance.rtol, 1e-7)
     components = backend.to_contiguous(components)
+    if not backend.cost_model.read_seconds:  # on a CPU, this needs no temporary matrix
+        loadings = backend.to_host(components)
+        maxima, minima = loadings.max(axis=-1, keepdims=True), loadings.min(axis=-1, keepdims=True)
+        if (abs(sums := maxima + minima) > (1 - tie_ratio) * (maxima - minima)).all():  # no tie
+            return components * backend.from_host(np.sign(sums), components.dtype)
     thresholds = backend.compute_max_magnitudes(components, -1) * tie_ratio
     # Every loading that ties is clipped to the threshold, and `argmax` returns the first of them.
     indices = xp.argmax(xp.minimum(abs(components), thresholds), axis=-1, keepdims=True)
