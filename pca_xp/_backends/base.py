@@ -243,7 +243,10 @@ class Backend:
     def attach_vjp(
         self, x: Array, outputs: Sequence[Array], vjp: Callable[..., Array]
     ) -> Sequence[Array]:
-        """Make `outputs` depend on `x`, whose gradient is `vjp(x, *output_gradients)`."""
+        """Make `outputs` depend on `x`, whose gradient is `vjp(x, *output_gradients)`.
+
+        The gradient of an unused output is None.
+        """
         raise NotImplementedError
 
     # Arithmetic

@@ -17,6 +17,7 @@ class _CustomVjp(torch.autograd.Function):
     def forward(ctx: Any, vjp: Callable[..., Array], x: Array, *outputs: Array) -> Any:
         ctx.compute_vjp = vjp
         ctx.save_for_backward(x)
+        ctx.set_materialize_grads(False)  # None tells `vjp` which terms to skip
         return tuple(output.clone() for output in outputs)
 
     @staticmethod

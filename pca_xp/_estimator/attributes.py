@@ -11,6 +11,7 @@ from pca_xp._estimator.base import BaseEstimator
 from pca_xp._estimator.dataframes import are_string_names
 from pca_xp._model.model import Model
 from pca_xp._model.ranges import widen_for_squares
+from pca_xp._model.transforms import unwhiten_scores
 
 
 class FittedAttributes(BaseEstimator):
@@ -58,7 +59,7 @@ class FittedAttributes(BaseEstimator):
 
         With `standardize=True`, these are the correlations of the columns with the scores.
         """
-        return self._compute_array(lambda model: model.components.mT * model.standard_deviations)
+        return self._compute_array(lambda model: unwhiten_scores(model, model.components.mT))
 
     @property
     def mean_(self) -> Array:

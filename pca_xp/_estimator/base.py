@@ -75,7 +75,7 @@ class BaseEstimator(Transformer):
 
     def _compute_array(self, function: Callable[[Model], Array]) -> Array:
         model = self._model
-        with model.backend.select_device():
+        with model.backend.enforce_full_precision():
             return function(model)
 
     def _extract_values(self, x: Any) -> tuple[Any, FeatureNames]:

@@ -10,119 +10,172 @@ from dataclasses import replace
 import numpy as np
 
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array, Block, Preprocessing, preprocess
-from pca_xp._backends.registry import get_backend
-from pca_xp._core.options import Options
+from pca_xp._backends.preprocessing import Array, Block, DType, preprocess
+from pca_xp._core.floating_point import HostArray
+from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.dense import DenseSource
 from pca_xp._model.model import Model, get_resolved_mask
+from pca_xp._solvers.shifted import solve_shifted_systems
+
+# Of the last singular value to the first. Below it, the backward pass multiplies in float64.
+_MIN_FLOAT32_RATIO = 0.03
+
+type _Gradients = dict[str, Array]  # by the field of `Model`; one that is absent is zero
 
 
-def attach_gradients(model: Model, source: DenseSource, options: Options) -> Model:
+def attach_gradients(model: Model, source: DenseSource, *, is_centered: bool) -> Model:
     """Return `model` with the same values, connected to the array of `source`."""
-    backend, xp = source.backend, source.backend.xp
-    sqrt_weights, weight_sum = source.sqrt_weights, source.weight_sum
-    if isinstance(weight_sum, np.ndarray):
-        weight_sum = backend.from_host(weight_sum[..., None], model.dtype)
-
-    def apply_weights(x: Array) -> Array:
-        return x if sqrt_weights is None else x * backend.cast(sqrt_weights, x.dtype)
-
-    def isolate_gradient(x: Array) -> Array:
-        """Return zero, with the gradient of `x`."""
-        return x - backend.detach(x)
-
-    def compute_mean(x: Array) -> Array:
-        return xp.sum(apply_weights(apply_weights(x)), axis=-2, keepdims=True) / weight_sum
-
-    mean_low, scale = model.mean_low, model.scale
-    data = preprocess(backend, Block(source.array), Preprocessing(model.mean_high, mean_low))
-    if options.center:
-        mean_change = isolate_gradient(compute_mean(data))
-        mean_low, data = mean_low + mean_change, data - mean_change
-    if scale is not None:
-        deviations = apply_weights((data if options.center else data - compute_mean(data)) / scale)
-        variances = xp.sum(deviations**2, axis=-2, keepdims=True) / (weight_sum - 1)
-        # This is exact to first order only, so a second derivative must raise.
-        (scale,) = backend.attach_vjp(
-            variances, (scale,), lambda _, gradient: gradient * model.scale / 2
-        )
-        data = data / scale
-    components, singular_values, discarded_norm = backend.attach_vjp(
-        apply_weights(data),
-        (model.components, model.singular_values, model.discarded_norm),
-        functools.partial(_compute_vjp, model),
-    )
-    return replace(
-        model,
-        mean_low=mean_low,
-        scale=scale,
-        components=components,
-        singular_values=singular_values,
-        discarded_norm=discarded_norm,
+    count = model.component_count
+    outputs = {
+        "components": model.components,
+        "singular_values": model.singular_values,
+        "discarded_norm": model.discarded_norm,
+        "tie_coupling": source.backend.zeros((*model.batch_shape, count, count), model.dtype),
+        **({"mean_low": model.mean_low} if is_centered else {}),
+        **({} if model.scale is None else {"scale": model.scale}),
+    }
+    # The closure must not hold the array, which autograd saves and releases itself.
+    compute_gradient = functools.partial(
+        _compute_input_gradient, model, source.sqrt_weights, source.weight_sum, is_centered
     )
 
+    def compute_vjp(x: Array, *gradients: Array | None) -> Array:
+        present = {name: g for name, g in zip(outputs, gradients, strict=True) if g is not None}
+        with model.backend.enforce_full_precision():
+            return model.backend.cast(compute_gradient(x, present), x.dtype)
 
-def _compute_vjp(
-    model: Model, data: Array, vector_gradient: Array, value_gradient: Array, norm_gradient: Array
+    attached = source.backend.attach_vjp(source.array, tuple(outputs.values()), compute_vjp)
+    return replace(model, **dict(zip(outputs, attached, strict=True)))
+
+
+def _compute_input_gradient(
+    model: Model,
+    sqrt_weights: Array | None,
+    weight_sum: float | HostArray,
+    is_centered: bool,
+    x: Array,
+    gradients: _Gradients,
 ) -> Array:
-    """Return the gradient of the centered data, from those of the three fitted arrays.
+    """Apply the chain rule to the centering, the scaling and the weights."""
+    backend, xp, dtype = model.backend, model.backend.xp, _select_dtype(model)
+    first_values = model.host_vectors.singular_values[..., None, :1]
+    scale_factors = np.where(first_values > 0, first_values, 1.0)  # the data are divided by these
+    converted, scale_factor = (
+        model.convert_arrays(backend, dtype),
+        backend.from_host(scale_factors, dtype),
+    )
+    data = preprocess(backend, Block(x, sqrt_weights), converted.preprocessing)
+    data /= scale_factor
+    gradients = {name: backend.cast(g, backend.accumulation_dtype) for name, g in gradients.items()}
+    gradient = _compute_data_gradient(model, data, scale_factors, gradients)
 
-    With C = XᵀX, an eigenvector changes by (λ − C)⁺ dC v. Only gaps between a kept eigenvalue and
-    another one appear, so ties among the discarded ones have no effect.
-    """
-    vectors_on_host = model.host_vectors
-    is_above_floor = get_resolved_mask(vectors_on_host._replace(resolved=None), model.floor)
-    if (get_resolved_mask(vectors_on_host, model.floor) & ~is_above_floor).any():
+    weight_sums = backend.from_host(np.reshape(weight_sum, (*np.shape(weight_sum), 1)), dtype)
+    roots = 1.0 if sqrt_weights is None else backend.cast(sqrt_weights, dtype)
+    if (scale := converted.scale) is not None:
+        log_scale_gradient = -xp.sum(gradient * data, axis=-2, keepdims=True)
+        if "scale" in gradients:
+            log_scale_gradient += backend.cast(gradients["scale"] * scale, dtype)
+        if not is_centered:  # the scale is still a deviation from the mean
+            data -= roots * xp.sum(data * roots, axis=-2, keepdims=True) / weight_sums
+        data *= log_scale_gradient * scale_factor**2 / (weight_sums - 1)
+        gradient += data
+        gradient /= scale
+    gradient /= scale_factor
+    if sqrt_weights is not None:
+        gradient *= roots
+    # Each column of `gradient` sums to zero, so the mean has an effect only as an output.
+    if "mean_low" in gradients:
+        gradient += backend.cast(gradients["mean_low"], dtype) / weight_sums * roots**2
+    return gradient
+
+
+def _select_dtype(model: Model) -> DType:
+    backend, vectors = model.backend, model.host_vectors
+    is_above_floor = get_resolved_mask(vectors._replace(resolved=None), model.floor)
+    if (get_resolved_mask(vectors, model.floor) & ~is_above_floor).any():
         raise RuntimeError(
             f"A component is below {model.floor:g} of the first, which is too small for an "
             "accurate gradient. Use standardize=True, float64 or fewer components."
         )
-    backend = get_backend(data)
-    xp, dtype, floor = backend.xp, backend.accumulation_dtype, model.floor
-
-    def invert_gaps(gaps: Array, min_gap: Array | float) -> Array:
-        is_separated = xp.abs(gaps) > min_gap
-        return xp.where(is_separated, 1 / xp.where(is_separated, gaps, 1.0), 0.0)
-
-    with backend.enforce_full_precision():
-        largest = backend.cast(model.singular_values[..., :1], dtype)
-        unit = xp.where(largest > 0, largest, 1.0)
-        x = backend.cast(data, dtype) / unit
-        vectors = backend.cast(model.components, dtype)
-        # One Newton step: the rounding of a large component must not leak into the small ones.
-        vectors = 1.5 * vectors - (vectors @ vectors.mT / 2) @ vectors
-        vector_gradient = backend.cast(vector_gradient, dtype)
-        singular_values = (model.singular_values / unit).mT
-        eigenvalues, scores = singular_values**2, x @ vectors.mT
-        discarded = x - scores @ vectors
-
-        # The rounding of an eigenvalue scales with the columns that its vector loads on.
-        column_norms = xp.sqrt(vectors**2 @ xp.sum(x**2, axis=-2)[..., None])
-        min_gaps = floor * xp.clip(singular_values, min=floor) * xp.clip(10 * column_norms, max=1.0)
-        kept_part = vector_gradient @ vectors.mT
-        outside_part = vector_gradient - kept_part @ vectors
-        discarded_values, discarded_vectors = _compute_all_eigenpairs(backend, discarded)
-        null_factors = invert_gaps(eigenvalues, floor**2)
-        discarded_factors = invert_gaps(eigenvalues - discarded_values, min_gaps) - null_factors
-        kept_factors = invert_gaps(eigenvalues - eigenvalues.mT, xp.maximum(min_gaps, min_gaps.mT))
-        adjoint = outside_part * null_factors
-        adjoint += ((outside_part @ discarded_vectors.mT) * discarded_factors) @ discarded_vectors
-        # Project again, since X magnifies any rounding that is left along a large component.
-        adjoint -= (adjoint @ vectors.mT) @ vectors
-        adjoint += (kept_part * kept_factors) @ vectors
-        adjoint += value_gradient.mT * unit * invert_gaps(2 * singular_values, floor) * vectors
-        gradient = (x @ adjoint.mT) @ vectors + scores @ adjoint
-        gradient += (
-            norm_gradient * unit * invert_gaps(model.discarded_norm / unit, floor) * discarded
-        )
-        return backend.cast(gradient / unit, data.dtype)
+    values = vectors.singular_values
+    is_well_conditioned = (values[..., -1] >= _MIN_FLOAT32_RATIO * values[..., 0]).all()
+    return (
+        backend.get_product_dtype(model.dtype)
+        if is_well_conditioned
+        else backend.accumulation_dtype
+    )
 
 
-def _compute_all_eigenpairs(backend: Backend, x: Array) -> tuple[Array, Array]:
-    """Return the eigenvalues of xᵀx as a row and their vectors, up to the possible rank of x."""
-    if x.shape[-2] >= x.shape[-1]:
-        eigenvalues, eigenvectors = backend.eigh(backend.compute_gram_matrix(x))
-    else:
-        singular_values, eigenvectors = backend.svd(x)
-        eigenvalues = singular_values**2
-    return backend.from_host(eigenvalues[..., None, :], x.dtype), eigenvectors
+def _compute_data_gradient(
+    model: Model, data: Array, scale_factors: HostArray, gradients: _Gradients
+) -> Array:
+    """Return the gradient of `data`, the preprocessed rows divided by `scale_factors`.
+
+    With C = XᵀX, each output changes by Σᵢ aᵢᵀ dC vᵢ for some adjoint vectors aᵢ. An eigenvector
+    changes by (λ − C)⁺ dC v, so ties among the discarded eigenvalues have no effect.
+    """
+    backend, floor, dtype = model.backend, model.floor, model.backend.accumulation_dtype
+    values = model.host_vectors.singular_values[..., None] / scale_factors
+    precise_vectors = backend.cast(model.components, dtype)
+    # One Newton step: the rounding of a large component must not leak into the small ones.
+    precise_vectors = (
+        1.5 * precise_vectors - (precise_vectors @ precise_vectors.mT / 2) @ precise_vectors
+    )
+    vectors = backend.cast(precise_vectors, data.dtype)
+    scores = backend.matmul(data, vectors.mT)
+    discarded = functools.cache(lambda: backend.subtract_product(data, scores, vectors))
+
+    def upload(factors: HostArray) -> Array:
+        return backend.from_host(factors, dtype)
+
+    adjoint = backend.zeros(tuple(vectors.shape), dtype)
+    if "singular_values" in gradients:
+        factors = upload(scale_factors * _invert_gaps(2 * values, floor))
+        adjoint += gradients["singular_values"].mT * factors * precise_vectors
+    if gradients.keys() & {"components", "tie_coupling"}:
+        min_gaps = _compute_min_gaps(backend, model, data, precise_vectors, values)
+        gaps, min_pair_gaps = values**2 - values.mT**2, np.maximum(min_gaps, min_gaps.mT)
+    if "tie_coupling" in gradients:
+        is_tied = (abs(gaps) <= min_pair_gaps) & ~np.eye(model.component_count, dtype=bool)
+        inverses = _invert_gaps(values, floor)
+        factors = upload(is_tied * inverses * inverses.mT / 2)
+        adjoint += (gradients["tie_coupling"] * factors) @ precise_vectors
+    if "components" in gradients:
+        kept_part = gradients["components"] @ precise_vectors.mT
+        adjoint += (kept_part * upload(_invert_gaps(gaps, min_pair_gaps))) @ precise_vectors
+        if model.component_count < model.feature_count:
+            outside_part = backend.cast(
+                gradients["components"] - kept_part @ precise_vectors, data.dtype
+            )
+            rtol = get_tolerance(backend.get_bits(model.dtype)).rtol
+            solutions = solve_shifted_systems(
+                backend, discarded(), outside_part, values**2, min_gaps, rtol
+            )
+            # Project again, since X magnifies any rounding that is left along a large component.
+            solutions = backend.cast(solutions, dtype)
+            adjoint += solutions - (solutions @ precise_vectors.mT) @ precise_vectors
+
+    adjoint, concat = backend.cast(adjoint, data.dtype), backend.xp.concat
+    left = concat([backend.matmul(data, adjoint.mT), scores], axis=-1)
+    gradient = backend.matmul(left, concat([vectors, adjoint], axis=-2))
+    if "discarded_norm" in gradients:
+        norms = model.host_vectors.discarded_norm[..., None] / scale_factors
+        factor = gradients["discarded_norm"] * upload(scale_factors * _invert_gaps(norms, floor))
+        gradient += backend.cast(factor, data.dtype) * discarded()
+    return gradient
+
+
+def _compute_min_gaps(
+    backend: Backend, model: Model, data: Array, vectors: Array, values: HostArray
+) -> HostArray:
+    """Return the distance from each eigenvalue up to which another one counts as tied with it."""
+    # The rounding of an eigenvalue scales with the columns that its vector loads on.
+    column_squares = backend.cast(backend.compute_squared_norms(data.mT), vectors.dtype)
+    column_norms = np.sqrt(backend.to_host(vectors**2 @ column_squares[..., None]))
+    rounding = model.floor * values.clip(model.floor) * (10 * column_norms).clip(max=1.0)
+    # The guarantee does not tell closer eigenvalues apart.
+    return np.maximum(rounding, get_tolerance(backend.get_bits(model.dtype)).rtol * values**2)
+
+
+def _invert_gaps(gaps: HostArray, min_gap: HostArray | float) -> HostArray:
+    return 1 / np.where(abs(gaps) > min_gap, gaps, np.inf)

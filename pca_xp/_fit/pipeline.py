@@ -40,7 +40,7 @@ def fit_source(source: Source, options: Options) -> Model:
     detached = source.detach_gradients()
     model = _fit_within_range(detached, options)
     if isinstance(source, DenseSource) and source.backend.requires_gradient(source.array):
-        return attach_gradients(model, source, options)
+        return attach_gradients(model, source, is_centered=options.center)
     return model
 
 

@@ -10,11 +10,11 @@ from pca_xp._data.dispatch import get_result_dtype
 from pca_xp._data.local import LocalSource
 from pca_xp._data.source import Source
 from pca_xp._model.model import Model
-from pca_xp._model.ranges import select_working_dtype, validate_result
+from pca_xp._model.ranges import select_working_dtype, validate_result, validate_whitening_range
 from pca_xp._model.transforms import (
-    compute_whitening_factors,
     get_cached_magnitudes,
     select_shortcuts,
+    whiten_scores,
 )
 
 
@@ -26,9 +26,10 @@ def convert_for_source(model: Model, source: Source) -> Model:
 
 def compute_hotelling_t2(model: Model, source: Source) -> Array:
     model = convert_for_source(model, source)
-    factors = compute_whitening_factors(model, 0.0)
+    compute_norms = model.backend.compute_squared_norms
+    validate_whitening_range(model)  # now, even if the result is lazy
     return map_centered_rows(
-        model, source, lambda _, scores: model.backend.compute_squared_norms(scores * factors)
+        model, source, lambda _, scores: compute_norms(whiten_scores(model, scores))
     )
 
 

@@ -19,13 +19,14 @@ from pca_xp._model.ranges import (
     validate_whitening_range,
     widen_for_squares,
 )
+from pca_xp._model.transforms import whiten_scores
 
 
 def compute_covariance(model: Model) -> Array:
     with model.backend.enforce_full_precision():
         model = widen_for_squares(model, is_in_data_units=True)
         variances, noise_variance = model.standard_deviations**2, model.noise_deviation**2
-        return _build_from_spectrum(model, variances, noise_variance, model.scale)
+        return _build_from_spectrum(model, variances, 2, noise_variance, model.scale)
 
 
 def compute_precision(model: Model) -> Array:
@@ -35,7 +36,9 @@ def compute_precision(model: Model) -> Array:
         has_noise = model.component_count < model.feature_count
         noise_precision = model.noise_deviation**-2 if has_noise else model.discarded_norm * 0
         scale = None if model.scale is None else 1 / model.scale
-        return _build_from_spectrum(model, model.standard_deviations**-2, noise_precision, scale)
+        return _build_from_spectrum(
+            model, model.standard_deviations**-2, -2, noise_precision, scale
+        )
 
 
 def compute_log_likelihood(model: Model, source: Source) -> Array:
@@ -52,7 +55,7 @@ def compute_log_likelihood(model: Model, source: Source) -> Array:
         log_volume = log_volume + xp.sum(xp.log(model.scale), axis=-1)
 
     def evaluate_rows(centered: Array, scores: Array) -> Array:
-        distances = backend.compute_squared_norms(scores / deviations)
+        distances = backend.compute_squared_norms(whiten_scores(model, scores))
         if discarded_count:
             distances = distances + compute_squared_residuals(
                 model, centered, scores, noise_deviation
@@ -74,9 +77,12 @@ def _widen_for_precision(model: Model) -> Model:
 
 
 def _build_from_spectrum(
-    model: Model, eigenvalues: Array, other_eigenvalue: Array, scale: Array | None
+    model: Model, eigenvalues: Array, exponent: int, other_eigenvalue: Array, scale: Array | None
 ) -> Array:
-    """Return the matrix with `eigenvalues` along the components and one value elsewhere."""
+    """Return the matrix with `eigenvalues` along the components and one value elsewhere.
+
+    The eigenvalues are proportional to the singular values to the power `exponent`.
+    """
     backend, size, components = model.backend, model.feature_count, model.components
     validate_memory(
         backend,
@@ -84,7 +90,10 @@ def _build_from_spectrum(
         f"A matrix of {size:,} × {size:,}",
         "Use components_ and explained_variance_ instead.",
     )
-    matrix = backend.matmul(components.mT * (eigenvalues - other_eigenvalue), components)
+    scaled = model.scale_by_spectrum(
+        components.mT, eigenvalues - other_eigenvalue, exponent * eigenvalues
+    )
+    matrix = backend.matmul(scaled, components)
     matrix += backend.eye(size, model.dtype) * other_eigenvalue
     return matrix if scale is None else matrix * scale * scale.mT
 

@@ -57,6 +57,8 @@ class Model:
     annotations: Annotations
     # The number of leading components that are accurate enough to be whitened; None for all.
     max_whitening_count: int | None
+    # Zeros of shape (..., k, k), present if the fit has gradients. See `scale_by_spectrum`.
+    tie_coupling: Array | None = None
     transform_cache: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -146,6 +148,16 @@ class Model:
             return self.resolved > 0
         return self.singular_values > self.floor * self.singular_values[..., :1]
 
+    def scale_by_spectrum(self, rows: Array, values: Array, log_derivatives: Array) -> Array:
+        """Return `rows * values`, for values f(σ) of the singular values, given σ·f′(σ).
+
+        Tied components have no derivative, and count as constant. A change of the data then couples
+        them: it adds dCᵢⱼ / 2σ², the derivative of `tie_coupling`, to the matrix of log σ.
+        """
+        if self.tie_coupling is None:
+            return rows * values
+        return rows * values + self.backend.matmul(rows, self.tie_coupling * log_derivatives)
+
     def read_host_vectors(self) -> HostVectors:
         """Return the vectors as the device has rounded them."""
         rows = (getattr(self, name) for name in HostVectors._fields)
@@ -160,11 +172,13 @@ class Model:
                 **_truncate_vectors(np, self.host_vectors, count)
             )
             components = self.backend.copy(self.components[..., :count, :])
+            if self.tie_coupling is not None:
+                arrays["tie_coupling"] = self.tie_coupling[..., :count, :count]
         return replace(self, components=components, known_host_vectors=host_vectors, **arrays)
 
     def get_arrays(self) -> dict[str, Array]:
         """Return the device arrays that are present, by field name."""
-        arrays = {name: getattr(self, name) for name in ARRAY_NAMES}
+        arrays = {name: getattr(self, name) for name in (*ARRAY_NAMES, "tie_coupling")}
         return {name: array for name, array in arrays.items() if array is not None}
 
     def convert_arrays(self, backend: Backend, dtype: DType) -> Self:

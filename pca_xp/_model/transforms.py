@@ -60,19 +60,29 @@ def select_shortcuts(model: Model, whitening: Whitening) -> Shortcuts:
     return Shortcuts(bool((fold_error <= max_error).all()), bool((split_error <= max_error).all()))
 
 
-def compute_whitening_scales(model: Model, eps: float) -> Array:
-    """Return what whitening divides each score by."""
+def whiten_scores(model: Model, scores: Array, eps: float = 0.0) -> Array:
+    """Divide each score by its deviation, with `eps` added to its variance. Rounding error gives 0."""
+    ranges.validate_whitening_range(model)
+    xp, is_kept = model.backend.xp, model.is_resolved
+    factors = xp.where(
+        is_kept, 1 / xp.where(is_kept, _compute_whitening_scales(model, eps), 1.0), 0.0
+    )
+    exponents = -((model.standard_deviations * factors) ** 2) if eps else -1.0
+    return model.scale_by_spectrum(scores, factors, exponents * factors)
+
+
+def unwhiten_scores(model: Model, scores: Array, eps: float = 0.0) -> Array:
+    deviations, scales = model.standard_deviations, _compute_whitening_scales(model, eps)
+    return model.scale_by_spectrum(
+        scores, scales, deviations * (deviations / scales) if eps else scales
+    )
+
+
+def _compute_whitening_scales(model: Model, eps: float) -> Array:
     if not eps:
         return model.standard_deviations
     xp = model.backend.xp
     return xp.hypot(model.standard_deviations, xp.full_like(model.discarded_norm, eps**0.5))
-
-
-def compute_whitening_factors(model: Model, eps: float) -> Array:
-    """Return what whitening multiplies each score by: zero for rounding error."""
-    ranges.validate_whitening_range(model)
-    xp, is_kept = model.backend.xp, model.is_resolved
-    return xp.where(is_kept, 1 / xp.where(is_kept, compute_whitening_scales(model, eps), 1.0), 0.0)
 
 
 def create_forward_transform(
@@ -85,7 +95,7 @@ def create_forward_transform(
             (matrix / model.scale.mT, mean) if fold_scale else (matrix, mean / model.scale)
         )
     if whitening.kind:
-        matrix = matrix * compute_whitening_factors(model, whitening.eps)
+        matrix = whiten_scores(model, matrix, whitening.eps)
     bias = -multiply(mean, matrix)
     if whitening.kind == "zca":
         bias = multiply(bias, model.components)
@@ -97,7 +107,7 @@ def create_forward_transform(
 def create_inverse_transform(model: Model, whitening: Whitening) -> AffineTransform:
     matrix, second_factor = model.components, None
     if whitening.kind:
-        matrix = matrix * compute_whitening_scales(model, whitening.eps).mT
+        matrix = unwhiten_scores(model, matrix.mT, whitening.eps).mT
     if model.scale is not None:
         matrix = matrix * model.scale
     if whitening.kind == "zca":

@@ -1,9 +1,12 @@
 """Block Lanczos with full reorthogonalization and thick restarts."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from pca_xp._backends.base import Backend
 from pca_xp._backends.preprocessing import Array
 from pca_xp._core.floating_point import HostArray
 from pca_xp._core.report import Operand
@@ -56,19 +59,26 @@ class BlockLanczos:
         return run_block_lanczos(operator, problem, block_size)
 
 
-class _KrylovBasis:
-    """An orthonormal basis and the operator's projection on it, both in units of the trace."""
+class KrylovBasis:
+    """An orthonormal basis, and the projection on it of the operator `multiply`.
 
-    def __init__(self, operator: SymmetricOperator, block_size: int, seed: int) -> None:
-        self._operator, self._block_size = operator, block_size
-        self._backend = backend = operator.backend
-        self._generator = backend.create_generator(seed)
+    `start` is its first block. `norms` has the order of magnitude of each operator of a batch.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        multiply: Callable[[Array], Array],
+        norms: HostArray,
+        start: Array,
+        generator: Any,
+    ) -> None:
+        self._backend, self._multiply, self._generator = backend, multiply, generator
+        self._block, self._block_size = start, start.shape[-2]
         # In these units, the squares of products neither overflow nor underflow.
-        self._scale_factor = np.where(operator.trace > 0, operator.trace, 1.0)[..., None]
-        self._inverse_scale = backend.from_host(1 / self._scale_factor[..., None], operator.dtype)
-        empty = backend.zeros((*operator.trace.shape, 0, operator.traits.size), operator.dtype)
-        self._block = sample_orthonormal_rows(backend, empty, block_size, self._generator)
-        self.vectors, self._projection = self._block, empty[..., :0]
+        self._scale_factor = np.where(norms > 0, norms, 1.0)[..., None]
+        self._inverse_scale = backend.from_host(1 / self._scale_factor[..., None], start.dtype)
+        self.vectors, self._projection = start, start[..., :0, :0]
         self._remainder = self._block  # the part of the last product outside the basis
 
     @property
@@ -77,7 +87,7 @@ class _KrylovBasis:
 
     def multiply_last_block(self) -> None:
         xp = self._backend.xp
-        self._remainder = self._operator.matmul(self._block) * self._inverse_scale
+        self._remainder = self._multiply(self._block) * self._inverse_scale
         coefficients = self._remainder @ self.vectors.mT
         self._remainder -= coefficients @ self.vectors
         new_columns = coefficients[..., : self.size - self._block_size].mT
@@ -92,7 +102,7 @@ class _KrylovBasis:
             backend.cast(self._projection, backend.accumulation_dtype)
         )
         return np.maximum(values, 0.0) * self._scale_factor, backend.cast(
-            coordinates, self._operator.dtype
+            coordinates, self._block.dtype
         )
 
     def compute_residual_norms(self, coordinates: Array) -> HostArray:
@@ -103,7 +113,7 @@ class _KrylovBasis:
 
     def extend(self, restart_pairs: tuple[HostArray, Array] | None) -> None:
         """Append the next block. With `restart_pairs`, only those Ritz vectors precede it."""
-        backend, dtype = self._backend, self._operator.dtype
+        backend, dtype = self._backend, self._block.dtype
         self._block = orthonormalize_block(backend, self._remainder, self.vectors, self._generator)
         if restart_pairs:
             values, coordinates = restart_pairs
@@ -122,7 +132,10 @@ def run_block_lanczos(
             f"{count} components and 3 blocks of {block_size} exceed the operator size {size}."
         )
         return Abort("budget_exceeded", message, first_iteration - 1)
-    basis = _KrylovBasis(operator, block_size, problem.seed)
+    backend, generator = operator.backend, operator.backend.create_generator(problem.seed)
+    empty = backend.zeros((*operator.trace.shape, 0, size), operator.dtype)
+    start = sample_orthonormal_rows(backend, empty, block_size, generator)
+    basis = KrylovBasis(backend, operator.matmul, operator.trace, start, generator)
     monitor = ConvergenceMonitor(operator.traits, block_size, problem.budget_seconds)
     for iteration in range(first_iteration, MAX_ITERATIONS):
         basis.multiply_last_block()

@@ -1,8 +1,12 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import pca_xp
 from pca_xp import PCA
+from pca_xp._fit import autodiff
+from pca_xp._solvers import shifted
 from tests.support.accuracy import SOLVERS
 from tests.support.matrices import make_matrix_with_spectrum
 
@@ -180,3 +184,66 @@ def test_float64_gradients_are_correct_for_graded_columns(scale):
         torch.tensor([scale, 1, 1, 1]).double(),
     )
     assert_gradients_correct(lambda x: PCA(3, whiten=True).fit_transform(x * scales), x)
+
+
+def create_tied_data(spectrum):
+    return torch.tensor(make_matrix_with_spectrum(30, len(spectrum), spectrum), requires_grad=True)
+
+
+SMOOTH_OUTPUTS = {
+    "zca": lambda pca, x: pca.set_params(whiten="zca").transform(x),
+    "regularized zca": lambda pca, x: pca.set_params(whiten="zca", whiten_eps=0.3).transform(x),
+    "inverse zca": lambda pca, x: pca.set_params(whiten="zca", whiten_eps=0.3).inverse_transform(x),
+    "whitened lengths": lambda pca, x: pca.set_params(whiten=True).transform(x).square().sum(-1),
+    "covariance": lambda pca, x: pca.get_covariance(),
+    "precision": lambda pca, x: pca.get_precision(),
+    "loadings": lambda pca, x: pca.loadings_ @ pca.loadings_.T,
+    "likelihood": lambda pca, x: pca.score_samples(x),
+    "t2": lambda pca, x: pca.hotelling_t2(x),
+    "reconstruction": lambda pca, x: pca.inverse_transform(pca.transform(x)),
+    "truncated": lambda pca, x: pca.truncate_components(pca.n_components_).hotelling_t2(x),
+}
+
+
+@pytest.mark.parametrize("name", SMOOTH_OUTPUTS)
+@pytest.mark.parametrize(
+    ("spectrum", "count"), [([1, 1, 1, 1], None), ([3, 2, 2, 1, 1], 3), ([2, 2 + 1e-8, 1], 2)]
+)
+def test_smooth_outputs_have_the_right_gradient_at_ties(name, spectrum, count):
+    function = SMOOTH_OUTPUTS[name]
+    x = create_tied_data(sorted(spectrum, reverse=True))
+    assert torch.autograd.gradcheck(lambda x: function(PCA(count).fit(x), x), x, fast_mode=True)
+
+
+@pytest.mark.parametrize("gap", [0, 1e-6, 1e-5, 1e-4, 1e-3])
+def test_float32_gradients_of_zca_are_accurate_near_ties(torch_xp, gap):
+    x = make_matrix_with_spectrum(50, 4, 1 + gap * np.arange(4)[::-1], dtype="f4")
+    weights, gradients = np.random.default_rng(0).standard_normal(x.shape), []
+    for dtype in "f4", "f8":
+        given = torch_xp.asarray(x.astype(dtype)).requires_grad_()
+        (PCA(whiten="zca").fit_transform(given) * torch_xp.asarray(weights)).sum().backward()
+        gradients.append(given.grad.cpu().numpy())
+    assert abs(gradients[0] - gradients[1]).max() < 2e-3 * abs(gradients[1]).max()
+
+
+@pytest.mark.parametrize("shape", [(900, 1300), (1500, 800)], ids=str)
+def test_a_large_backward_pass_iterates_and_matches_a_full_svd(shape, dtype):
+    data = make_matrix_with_spectrum(*shape, dtype=dtype)
+    x, reference = (
+        torch.tensor(data, requires_grad=True),
+        torch.tensor(data).double().requires_grad_(),
+    )
+    weights = torch.randn(shape[1], generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    axes = torch.linalg.svd(reference - reference.mean(0), full_matrices=False).Vh[:4]
+    (axes @ weights).square().cumsum(0).sum().backward()
+    pca = PCA(4).fit(x)
+    with mock.patch.object(shifted, "_compute_all_eigenpairs", side_effect=AssertionError):
+        (pca.components_.double() @ weights).square().cumsum(0).sum().backward()
+    error = (x.grad - reference.grad).norm() / reference.grad.norm()
+    assert error < (2e-3 if dtype == "float32" else 1e-7)
+
+
+def test_a_loss_of_the_variances_solves_no_system():
+    x = create_tied_data([3, 2, 1, 0.5])
+    with mock.patch.object(autodiff, "solve_shifted_systems", side_effect=AssertionError):
+        assert torch.autograd.gradcheck(lambda x: PCA(2).fit(x).explained_variance_ratio_, x)
