@@ -12,7 +12,9 @@ import torch.distributed as dist
 from pca_xp._backends.base import Backend
 from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.registry import get_backend
+from pca_xp._core.entry import entry_point
 from pca_xp._core.options import Options
+from pca_xp._data.factor import certify_scatter_matrix
 from pca_xp._estimator.fit_state import FitState
 from pca_xp._estimator.moments import Moments, unwrap_moments
 from pca_xp._estimator.moments import moments as compute_moments
@@ -22,6 +24,7 @@ from pca_xp._fit.stream_precision import merge_budgets
 __all__ = ["all_reduce"]
 
 
+@entry_point
 def all_reduce(moments: Any, group: Any = None) -> Moments:
     """Return the moments of the rows of all ranks. Every rank of `group` must call it.
 
@@ -30,6 +33,12 @@ def all_reduce(moments: Any, group: Any = None) -> Moments:
     """
     is_summary = isinstance(moments, Moments)
     return _merge_moments(lambda: moments if is_summary else compute_moments(moments), group)
+
+
+def get_rank_among_several() -> int | None:
+    """Return the rank of this process if the default group has more than one; otherwise None."""
+    is_distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return dist.get_rank() if is_distributed else None
 
 
 def merge_streams(get_stream: Callable[[], FitState], options: Options, group: Any) -> FitState:
@@ -44,9 +53,7 @@ def merge_streams(get_stream: Callable[[], FitState], options: Options, group: A
         return Moments(flushed.get_statistics(), stream.feature_names)
 
     statistics, names = unwrap_moments(_merge_moments(get_local_moments, group))
-    all_budgets: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(all_budgets, budgets[0], group)
-    budget = merge_budgets(statistics, all_budgets, options)
+    budget = merge_budgets(statistics, _gather_objects(budgets[0], group), options)
     accumulator = StatisticsAccumulator(options, statistics, budget)
     return FitState(statistics.feature_count, names, accumulator=accumulator)
 
@@ -57,11 +64,11 @@ def _merge_moments(compute_local_moments: Callable[[], Moments], group: Any) -> 
     failure, message = None, None
     try:
         local, feature_names = unwrap_moments(compute_local_moments())
-        message = Moments(replace(local, backend=NUMPY_BACKEND, scatter_matrix=None), feature_names)
+        vectors = replace(local, backend=NUMPY_BACKEND, scatter_matrix=None, factor=None)
+        message = Moments(vectors, feature_names)
     except Exception as error:
         failure = error
-    messages: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(messages, message or f"{type(failure).__name__}: {failure}", group)
+    messages = _gather_objects(message or f"{type(failure).__name__}: {failure}", group)
     if failure is not None:
         raise failure
     for rank, received in enumerate(messages):
@@ -81,8 +88,18 @@ def _merge_moments(compute_local_moments: Callable[[], Moments], group: Any) -> 
     owner = backend if backend.supports_float64 else NUMPY_BACKEND
     scatter_matrix = owner.transfer_array(scatter_matrix, transport, owner.accumulation_dtype)
     bits = backend.get_bits(backend.get_float_dtype(total.bits))
-    total = replace(total, backend=backend, bits=bits, scatter_matrix=scatter_matrix)
-    return Moments(total, feature_names)
+    total = certify_scatter_matrix(replace(total, bits=bits, scatter_matrix=scatter_matrix))
+    if any(_gather_objects(bits == 64 and not total.is_resolved, group)):
+        # The sum has lost small components, which the factors of the ranks still have.
+        host_moments = Moments(replace(local, backend=NUMPY_BACKEND))
+        total, _ = unwrap_moments(sum(_gather_objects(host_moments, group)))
+    return Moments(replace(total.move_scatter_matrix(backend), backend=backend), feature_names)
+
+
+def _gather_objects(value: Any, group: Any) -> list[Any]:
+    values = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
 
 
 def _select_transport(group: Any, backend: Backend) -> Backend:

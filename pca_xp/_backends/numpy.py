@@ -98,6 +98,14 @@ class NumPyBackend(Backend):
     def get_diagonal(self, matrix: Array) -> Array:
         return matrix.diagonal(0, -2, -1)
 
+    def shift_diagonal(self, matrix: Array, shift: float) -> Array:
+        np.einsum("...ii->...i", matrix)[...] += shift  # unlike `diagonal`, a writable view
+        return matrix
+
+    def scale_diagonal(self, matrix: Array, factor: float) -> Array:
+        np.einsum("...ii->...i", matrix)[...] *= factor
+        return matrix
+
     def multiply_add_large(self, x: Array, matrix: Array, bias: Array) -> Array:
         # Each block gets its bias while it is in cache, and narrow products use every core.
         step = max(self.cost_model.block_bytes // (max(matrix.shape) * x.itemsize), 256)

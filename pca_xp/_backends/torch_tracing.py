@@ -23,8 +23,8 @@ def _requires_float64(device_type: str) -> bool:
 def trace_at_full_precision(function: Callable[[DType], Array], x: Array, dtype: DType) -> Array:
     """Return `function(dtype)` outside autocast; with float64 where products would round."""
     device_type = x.device.type
-    is_autocast = device_type != "meta" and torch.is_autocast_enabled(device_type)
-    with torch.autocast(device_type, enabled=False) if is_autocast else nullcontext():
+    # Also where autocast is off now, because an exported graph may be called under it.
+    with nullcontext() if device_type == "meta" else torch.autocast(device_type, enabled=False):
         return function(torch.float64 if _requires_float64(device_type) else dtype)
 
 

@@ -25,11 +25,11 @@ class Tolerance(NamedTuple):
 
 _FLOAT32 = Tolerance(32, rtol=1e-4, floor=5e-6)
 _FLOAT64 = Tolerance(64, rtol=1e-9, floor=1e-12)
-# A stream keeps only its scatter matrix, which resolves singular values down to sqrt(eps).
-_FLOAT64_STREAM = Tolerance(64, rtol=1e-9, floor=1e-7)
+# A scatter matrix without a factor, as in an older file, resolves singular values to sqrt(eps).
+_FLOAT64_SCATTER = Tolerance(64, rtol=1e-9, floor=1e-7)
 
 
-def get_tolerance(bits: int, *, is_stream: bool = False) -> Tolerance:
+def get_tolerance(bits: int, *, has_only_scatter: bool = False) -> Tolerance:
     if bits == 32:
         return _FLOAT32
-    return _FLOAT64_STREAM if is_stream else _FLOAT64
+    return _FLOAT64_SCATTER if has_only_scatter else _FLOAT64

@@ -32,6 +32,11 @@ class Subspace(Protocol):
     def embed_coordinates(self, coordinates: Array) -> Array: ...
 
 
+def reduce_tall_rows(backend: Backend, rows: Array) -> Array:
+    """Return rows that have the same Gram matrix, and at most 1.5 times as many as columns."""
+    return backend.compute_r_factor(rows) if rows.shape[-2] > 1.5 * rows.shape[-1] else rows
+
+
 class PassCounter:
     count = 0
 
@@ -155,9 +160,7 @@ class CenteredMatrix:
         backend = self.backend
 
         def factorize_block(block: Array) -> Array:
-            block = backend.cast(block, backend.accumulation_dtype)
-            is_tall = block.shape[-2] > 1.5 * block.shape[-1]
-            return backend.compute_r_factor(block) if is_tall else block
+            return reduce_tall_rows(backend, backend.cast(block, backend.accumulation_dtype))
 
         def merge_factors(first: Array, second: Array) -> Array:
             return factorize_block(backend.xp.concat([first, second], axis=-2))
@@ -205,9 +208,12 @@ class CenteredMatrix:
         if on_device and self.kernels.requires_scaling:  # which subtract two terms at no cost
             return on_device
         is_sparse = source.is_lazy or source.traits.is_sparse  # a lazy source may have such chunks
-        return self.standardization.create_preprocessing(
+        preprocessing = self.standardization.create_preprocessing(
             self.backend, self.dtype, max_omitted_norm, is_sparse=is_sparse
         )
+        if source.is_lazy or not source.traits.is_centered:
+            return preprocessing
+        return Preprocessing(0 * preprocessing.mean_high, None, preprocessing.scale)
 
     @functools.cached_property
     def _centered_data(self) -> Array | None:

@@ -256,11 +256,11 @@ class LocalSource(abc.ABC):
     ) -> tuple[BlockKernels, AffineTransform]:
         return get_portable_kernels(self.backend, self.dtype), variants.portable
 
-    def validate_result(self, result: Array) -> bool:
-        """Raise if `result` is not finite. Return False if checking would synchronize a device."""
+    def validate_result(self, result: Array) -> None:
+        """Raise if `result` is not finite, unless checking that would synchronize a device."""
         magnitude = self.backend.peek_max_magnitude(result)
         if magnitude is None or magnitude < math.inf:
-            return magnitude is not None
+            return
         if not (error := self.find_nonfinite_value()):
             raise RangeError(
                 f"The input is finite, but its result overflows {result.dtype}. Convert the input "
@@ -268,7 +268,6 @@ class LocalSource(abc.ABC):
             )
         if self.backend.rejects_nonfinite_rows:
             raise error
-        return True
 
     def validate_finite(self) -> None:
         if error := self.find_nonfinite_value():

@@ -39,6 +39,9 @@ class SufficientStatistics:
     # and negated while it has only integers, which are exact.
     resolutions: HostArray | float = 0.0
     pass_count: int = 1  # that computing these statistics took
+    # Either of these two keeps the small components of a stream; see `factor.py`.
+    lower_bounds: HostArray | None = None  # XᵀX exceeds the diagonal matrix of their squares
+    factor: Array | None = None  # F with FᵀF = XᵀX, in the units of the data
     centering: Preprocessing | None = None  # the mean on the device, for further passes
 
     @classmethod
@@ -67,6 +70,11 @@ class SufficientStatistics:
         """`weight_sum`, as an integer if it is one."""
         is_integer = isinstance(self.weight_sum, float) and self.weight_sum.is_integer()
         return int(self.weight_sum) if is_integer else self.weight_sum
+
+    @property
+    def is_resolved(self) -> bool:
+        """Whether the statistics determine the components as accurately as the rows do."""
+        return self.lower_bounds is not None or self.factor is not None
 
     @property
     def is_constant(self) -> HostArray:
@@ -106,8 +114,21 @@ class SufficientStatistics:
         """Return the statistics with their scatter matrix on `backend`, if that has float64."""
         if (matrix := self.scatter_matrix) is None or not backend.supports_float64:
             return self
-        matrix = backend.transfer_array(matrix, get_backend(matrix), backend.accumulation_dtype)
-        return replace(self, scatter_matrix=matrix)
+        matrix, factor = (
+            None
+            if x is None
+            else backend.transfer_array(x, get_backend(x), backend.accumulation_dtype)
+            for x in (matrix, self.factor)
+        )
+        return replace(self, scatter_matrix=matrix, factor=factor)
+
+    def compute_mean_difference_row(self, other: Self) -> HostArray:
+        """Return the row whose outer product the distance between the means adds to the scatter."""
+        weight = self.weight_sum / (self.weight_sum + other.weight_sum) * other.weight_sum
+        return self._subtract_mean_from(other) * weight**0.5
+
+    def _subtract_mean_from(self, other: Self) -> HostArray:
+        return (other.mean_high - self.mean_high) + (other.mean_low - self.mean_low)
 
     def merge_with(self, other: Self) -> Self:
         """Return the statistics of the rows of both (Chan, Golub and LeVeque 1979)."""
@@ -123,14 +144,13 @@ class SufficientStatistics:
 
     def _combine_with(self, other: Self) -> Self:
         weight_sum = self.weight_sum + other.weight_sum
-        difference = (other.mean_high - self.mean_high) + (other.mean_low - self.mean_low)
+        difference = self._subtract_mean_from(other)
         heavier = self if self.weight_sum >= other.weight_sum else other
         signed_weight = other.weight_sum if heavier is self else -self.weight_sum
         mean_high, mean_low = split_mean(
             heavier.mean_high, heavier.mean_low + difference * (signed_weight / weight_sum)
         )
-        # The distance between the two means adds to the scatter within each part.
-        between = difference * (self.weight_sum / weight_sum * other.weight_sum) ** 0.5
+        between = self.compute_mean_difference_row(other)
         scale_factors = _select_scale_factors(self.column_norms, other.column_norms, abs(between))
         first, second = self.rescale_columns(scale_factors), other.rescale_columns(scale_factors)
         if scale_factors is not None:
@@ -145,6 +165,8 @@ class SufficientStatistics:
             sums_of_squares=first.sums_of_squares + second.sums_of_squares + between**2,
             scatter_matrix=_add_scatter(first.scatter_matrix, second.scatter_matrix, between),
             scale_factors=scale_factors,
+            lower_bounds=None,
+            factor=None,
             centering=None,
             resolutions=_merge_resolutions(
                 self.resolutions, other.resolutions, difference, mean_high

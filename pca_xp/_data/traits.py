@@ -15,6 +15,7 @@ class SourceTraits(NamedTuple):
     is_plain: bool = False  # see `Backend.can_use_fast_kernels`
     is_small: bool = False  # see `LocalSource.is_small`
     is_sparse: bool = False
+    is_centered: bool = False  # whether the mean has been subtracted already
     is_lazy: bool = False  # each pass reads or computes the data again
     read_seconds_per_element: float = 0.0  # of loading the data again for each pass
     requires_centering: bool = True  # whether each product makes a centered copy of the data

@@ -7,6 +7,7 @@ import numpy as np
 
 from pca_xp._backends.preprocessing import Array
 from pca_xp._backends.registry import get_backend
+from pca_xp._core.entry import wrap_public_members
 from pca_xp._core.errors import InvalidStateError
 from pca_xp._core.options import NO_WHITENING
 from pca_xp._data.dense import DenseSource
@@ -29,6 +30,7 @@ from pca_xp._model.transforms import apply_transform
 _TABLE_KINDS = "loadings", "correlations", "contributions"
 
 
+@wrap_public_members
 class AnalysisMethods(BaseEstimator):
     @property
     def contributions_(self) -> Array:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from pca_xp._backends.preprocessing import Array
+from pca_xp._core.entry import wrap_public_members
 from pca_xp._core.floating_point import HostArray
 from pca_xp._core.report import FitReport
 from pca_xp._estimator.base import BaseEstimator
@@ -14,6 +15,7 @@ from pca_xp._model.ranges import widen_for_squares
 from pca_xp._model.transforms import unwhiten_scores
 
 
+@wrap_public_members
 class FittedAttributes(BaseEstimator):
     """Arrays have the library, device and dtype of the fit. A batched fit adds leading axes.
 

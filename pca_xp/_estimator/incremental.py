@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from pca_xp._backends.preprocessing import Array
+from pca_xp._core.entry import wrap_public_members
 from pca_xp._core.locks import get_lock
 from pca_xp._core.options import validate_integer
 from pca_xp._estimator.dataframes import FeatureNames
@@ -13,6 +14,7 @@ from pca_xp._model.ranges import widen_for_squares
 _DEFAULTS = PCA().get_params()
 
 
+@wrap_public_members
 class IncrementalPCA(PCA):
     """A `PCA` with the signature of scikit-learn's class, whose `fit` can be continued.
 

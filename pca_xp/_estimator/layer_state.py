@@ -1,8 +1,8 @@
 """The buffers of `pca_xp.nn.PCA`, which are its `state_dict`. The keys never change."""
 
-import functools
 import math
 from collections.abc import Mapping
+from enum import IntFlag
 
 import numpy as np
 
@@ -12,35 +12,61 @@ from pca_xp._estimator.serialization import MODEL_VECTOR_KEYS, decode_model_vect
 from pca_xp._model.model import HostVectors, Model, add_resolved_vector
 from pca_xp._model.transforms import create_forward_transform, create_inverse_transform
 
-STATE_DICT_VERSION = 2
+STATE_DICT_VERSION = 3
 _WHITENING_KINDS = False, True, "zca"
 # The keys of the fields of each `AffineTransform`. A layer has "then" only for a low-rank ZCA.
 TRANSFORM_KEYS = {
     "forward": ("shift", "matrix", "then", "bias"),
-    "folded": (None, "matrix", "then", "folded_bias"),
     "inverse": (None, "inverse_matrix", "inverse_then", "inverse_bias"),
+}
+BUFFER_KEYS = {
+    *("components", "n_samples", "floor", "whitening", *MODEL_VECTOR_KEYS),
+    *(key for keys in TRANSFORM_KEYS.values() for key in keys if key),
 }
 
 
+class StateFlags(IntFlag):
+    """What the first entry of "whitening" adds to the index of the kind of whitening.
+
+    `torch.distributed.checkpoint` loads only the keys that a new layer has, in that layer's dtype,
+    so only an entry that always exists can reveal what it has dropped.
+    """
+
+    FLOAT64 = 4
+    STREAM = 8
+    PENDING_ROWS = 16  # of the stream, which the buffers do not reflect yet
+
+
+def read_flags(buffers: Mapping[str, Array]) -> StateFlags:
+    return StateFlags(int(buffers["whitening"][0]) & ~3)
+
+
+def divides_by_scale(is_standardized: bool, bits: int) -> bool:
+    """Return whether "matrix" omits the scale, whose reciprocal could overflow float64."""
+    return is_standardized and bits == 64
+
+
 def encode_buffers(
-    model: Model, whitening: Whitening, *, fold_scale: bool = True
+    model: Model, whitening: Whitening, *, is_standardized: bool
 ) -> dict[str, Array]:
     """Return new tensors for a model of tensors."""
     with model.backend.enforce_full_precision():
-        model = add_resolved_vector(model)
-        create = functools.partial(create_forward_transform, fold_scale=fold_scale)
+        model, bits = add_resolved_vector(model), model.backend.get_bits(model.dtype)
+        fold_scale = not divides_by_scale(is_standardized, bits)
         transforms: dict[str, AffineTransform] = {
-            "forward": create(model, whitening, fold_mean=False),
-            "folded": create(model, whitening, fold_mean=True),
+            "forward": create_forward_transform(
+                model, whitening, fold_mean=False, fold_scale=fold_scale
+            ),
             "inverse": create_inverse_transform(model, whitening),
         }
+        kind, sqrt_eps = _encode_whitening(whitening)
         create_tensor = model.discarded_norm.new_tensor
         buffers = {
             "components": model.components,
             **{key: getattr(model, field) for key, field in MODEL_VECTOR_KEYS.items()},
             "n_samples": create_tensor(model.weight_sum),
             "floor": create_tensor(model.floor),
-            "whitening": create_tensor(_encode_whitening(whitening)),
+            "whitening": create_tensor([kind + StateFlags.FLOAT64 * (bits == 64), sqrt_eps]),
         }
         if model.scale is None:
             buffers["scale"] = model.mean_high.new_ones(model.mean_high.shape)
@@ -89,16 +115,26 @@ def find_state_error(
                 f"{key} has the shape {tuple(state[key].shape)}, not {tuple(buffer.shape)}. "
                 "Create the layer with the sizes that it was saved with"
             )
-        if key in state and key != "folded_bias" and not state[key].isfinite().all():
+        if key in state and not state[key].isfinite().all():
             return f"{key} is not finite. Save the state without casting it to half precision"
     (kind, sqrt_eps), (layer_kind, layer_sqrt_eps) = (
         state["whitening"].tolist(),
         _encode_whitening(whitening),
     )
+    kind = int(kind) & 3
     is_same = kind == layer_kind and math.isclose(sqrt_eps, layer_sqrt_eps, rel_tol=0.01)
     if state["n_samples"].item() and not is_same:
-        settings = f"whiten={_WHITENING_KINDS[int(kind)]!r}, whiten_eps={sqrt_eps**2:.3g}"
+        settings = f"whiten={_WHITENING_KINDS[kind]!r}, whiten_eps={sqrt_eps**2:.3g}"
         return f"it was saved with {settings}. Create the layer with the same"
+    return find_rounding_error(state)
+
+
+def find_rounding_error(buffers: Mapping[str, Array]) -> str | None:
+    if StateFlags.FLOAT64 in read_flags(buffers) and buffers["components"].itemsize < 8:
+        return (
+            f"its float64 fit was rounded to {buffers['components'].dtype}. Load it into a layer "
+            "with dtype=torch.float64; float() then converts it without losing the mean"
+        )
     return None
 
 

@@ -22,7 +22,8 @@ from pca_xp._fit.accumulator import StatisticsAccumulator
 from pca_xp._model.model import Model
 from pca_xp._model.ranges import find_range_error
 
-_FORMAT = FileFormat("pca_xp", 2, "a saved PCA", "PCA.save")
+_FORMAT = FileFormat("pca_xp", 3, "a saved PCA", "PCA.save")
+_MODEL_VERSION = 2  # version 3 changes only streams, so release 0.2.0 can still read a model
 
 
 class ModelFile(NamedTuple):
@@ -51,7 +52,8 @@ def write_model_file(path: PathLike, contents: ModelFile) -> None:
             "route": model.solver_name,
             "max_whitening_count": model.max_whitening_count,
         }
-    write_tensor_file(path, _FORMAT, tensors, feature_names, details)
+    file_format = _FORMAT if model is None else _FORMAT._replace(version=_MODEL_VERSION)
+    write_tensor_file(path, file_format, tensors, feature_names, details)
 
 
 def read_model_file(path: PathLike, backend: Backend) -> ModelFile:

@@ -7,8 +7,10 @@ from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.preprocessing import Array
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.atomic_write import PathLike
+from pca_xp._core.entry import entry_point, wrap_public_members
 from pca_xp._data.aggregation import compute_streaming_statistics
 from pca_xp._data.dispatch import attach_sample_weight
+from pca_xp._data.factor import merge_without_loss
 from pca_xp._data.statistics import SufficientStatistics
 from pca_xp._data.validation import validate_row_count
 from pca_xp._estimator import legacy_states, serialization
@@ -26,9 +28,10 @@ from pca_xp._estimator.tensor_file import (
 from pca_xp._fit.accumulator import StatisticsAccumulator, validate_stream_memory
 from pca_xp._model.ranges import select_square_dtype
 
-_FORMAT = FileFormat("pca_xp.moments", 1, "saved Moments", "Moments.save")
+_FORMAT = FileFormat("pca_xp.moments", 2, "saved Moments", "Moments.save")
 
 
+@wrap_public_members
 @dataclass(frozen=True, eq=False, repr=False)
 class Moments:
     """The count, mean and covariance of some rows, as returned by `pca_xp.moments`.
@@ -77,6 +80,7 @@ class Moments:
     def __radd__(self, other: Any) -> "Moments":
         return self if other == 0 else NotImplemented  # the start value of `sum`
 
+    @entry_point
     def __add__(self, other: "Moments") -> "Moments":
         if not isinstance(other, Moments):
             return NotImplemented
@@ -92,7 +96,7 @@ class Moments:
                     f"These moments cannot be merged: one has the column {left_name!r} where the "
                     f"other has {right_name!r}. Select the same columns in the same order."
                 )
-        return Moments(left.merge_with(right), left_names or right_names)
+        return Moments(merge_without_loss(left, right), left_names or right_names)
 
     def __getstate__(self) -> serialization.State:
         return {
@@ -116,6 +120,7 @@ def unwrap_moments(moments: Moments) -> tuple[SufficientStatistics, FeatureNames
     return moments._statistics, moments._feature_names  # noqa: SLF001
 
 
+@entry_point
 def moments(x: Any, sample_weight: Any = None) -> Moments:
     """Return the count, mean and covariance of the rows of `x`, as a summary that can be merged.
 
@@ -134,10 +139,12 @@ def moments(x: Any, sample_weight: Any = None) -> Moments:
     source = create_training_source(values)
     validate_stream_memory(source.backend, source.known_shape[-1])
     with source.backend.enforce_full_precision():
-        statistics = compute_streaming_statistics(attach_sample_weight(source, sample_weight))
+        source = attach_sample_weight(source, sample_weight)
+        statistics = merge_without_loss(None, compute_streaming_statistics(source), source)
     return Moments(statistics, feature_names)
 
 
+@entry_point
 def load_moments(path: PathLike, like: Array | None = None) -> Moments:
     """Read what `Moments.save` wrote, into NumPy or the library and device of `like`.
 

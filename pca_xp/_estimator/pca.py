@@ -8,6 +8,7 @@ from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.preprocessing import Array
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.atomic_write import PathLike
+from pca_xp._core.entry import entry_point, wrap_public_members
 from pca_xp._core.locks import get_lock
 from pca_xp._core.options import validate_n_components
 from pca_xp._estimator import pytree
@@ -43,7 +44,7 @@ class _IncrementalFitMethod:
     """A method that is absent after `fit`, which keeps too little of its data to add to them."""
 
     def __init__(self, method: Callable[..., Any]) -> None:
-        self._method = method
+        self._method = entry_point(method)
 
     def __get__(self, pca: "PCA | None", owner: type | None = None) -> Callable[..., "PCA"]:
         if pca is not None and (state := get_fit_state(pca)):
@@ -51,6 +52,7 @@ class _IncrementalFitMethod:
         return self._method.__get__(pca, owner)
 
 
+@wrap_public_members
 class PCA(FittedAttributes, RowMethods, AnalysisMethods):
     """Principal component analysis, exact, in the library and on the device of the data.
 
@@ -298,6 +300,7 @@ def create_estimator(contents: ModelFile) -> PCA:
     )
 
 
+@entry_point
 def load(path: PathLike, like: Array | None = None) -> PCA:
     """Read a model that `PCA.save` wrote, into NumPy or the library and device of `like`.
 

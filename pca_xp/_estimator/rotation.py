@@ -6,6 +6,7 @@ import numpy as np
 
 from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.preprocessing import Array
+from pca_xp._core.entry import wrap_public_members
 from pca_xp._core.floating_point import HostArray
 from pca_xp._core.options import Whitening
 from pca_xp._core.tolerance import get_tolerance
@@ -26,6 +27,7 @@ ROTATION_METHODS = tuple(_ROTATIONS)
 _PREFIX = "RC"
 
 
+@wrap_public_members
 class RotatedComponents:
     """The rotated components of a fit, by descending variance. A later fit does not change them.
 

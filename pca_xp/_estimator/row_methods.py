@@ -7,6 +7,7 @@ import numpy as np
 
 from pca_xp._backends.preprocessing import Array
 from pca_xp._backends.registry import get_backend
+from pca_xp._core.entry import wrap_public_members
 from pca_xp._core.floating_point import HostArray
 from pca_xp._data.dispatch import create_source, is_dask_array
 from pca_xp._estimator import dataframes
@@ -20,6 +21,7 @@ from pca_xp._model import diagnostics, likelihood
 from pca_xp._model.transforms import apply_transform, transform_small_input
 
 
+@wrap_public_members
 class RowMethods(BaseEstimator):
     """Each method raises ValueError if finite input overflows the dtype of its result."""
 

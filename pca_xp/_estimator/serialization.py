@@ -13,6 +13,7 @@ from pca_xp._backends.registry import get_backend
 from pca_xp._core.floating_point import HostArray
 from pca_xp._core.options import Options
 from pca_xp._core.report import FitReport, SolverAttempt
+from pca_xp._data.factor import certify_scatter_matrix, compute_triangular_factor
 from pca_xp._data.statistics import SufficientStatistics
 from pca_xp._estimator.dataframes import FeatureNames, NonStringLabel
 from pca_xp._estimator.fit_state import FitState
@@ -124,14 +125,16 @@ def decode_feature_names(state: list[tuple[str, bool]] | None) -> FeatureNames:
 def encode_statistics(statistics: SufficientStatistics) -> State:
     statistics = statistics.move_scatter_matrix(statistics.backend)  # off the `device` of a stream
     prototype = statistics.backend.zeros((0,), statistics.dtype)
-    return {**_encode_fields(statistics, _STATISTICS_KEYS), "like": prototype}
+    factor = compute_triangular_factor(statistics)
+    return {**_encode_fields(statistics, _STATISTICS_KEYS), "factor": factor, "like": prototype}
 
 
 def decode_statistics(state: State) -> SufficientStatistics:
     backend = get_backend(state["like"])
     fields = _decode_fields(state, _STATISTICS_KEYS)
-    return SufficientStatistics(
-        backend=backend, bits=backend.get_bits(state["like"].dtype), **fields
+    bits, factor = backend.get_bits(state["like"].dtype), state.get("factor")  # which 0.2.0 lacks
+    return certify_scatter_matrix(
+        SufficientStatistics(backend=backend, bits=bits, factor=factor, **fields)
     )
 
 

@@ -9,6 +9,7 @@ from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.floating_point import HostArray
 from pca_xp._core.options import Options
+from pca_xp._data.factor import certify_scatter_matrix, compute_triangular_factor
 from pca_xp._data.statistics import SufficientStatistics
 from pca_xp._fit.accumulator import StatisticsAccumulator
 from pca_xp._fit.stream_precision import ErrorBudget
@@ -21,21 +22,25 @@ _VECTOR_KEYS = {
     "stream_resolution": "resolutions",
 }
 STREAM_KEYS = (*_VECTOR_KEYS, "stream_scatter", "stream_counts", "stream_error")
+_FACTOR_STATUS = 2  # the last entry of "stream_error" if "stream_scatter" is a triangular factor
 
 
 def encode_stream(accumulator: StatisticsAccumulator) -> dict[str, HostArray]:
     """Return new arrays. They contain no rows."""
     flushed = accumulator.flush_buffer()
     statistics, budget = flushed.get_statistics(), flushed.error_budget
-    size, scatter_matrix = statistics.feature_count, statistics.scatter_matrix
+    size, factor = statistics.feature_count, compute_triangular_factor(statistics)
     vectors = {key: getattr(statistics, field) for key, field in _VECTOR_KEYS.items()}
+    # One tensor holds either, so that the keys and the shapes do not depend on the data.
+    stored, matrix = np.zeros((size, size)), statistics.scatter_matrix if factor is None else factor
+    if matrix is not None:
+        stored[: matrix.shape[0]] = get_backend(matrix).to_host(matrix)
+    status = int(budget.is_exhausted) if factor is None else _FACTOR_STATUS
     tensors = {
         **{key: np.broadcast_to(1.0 if v is None else v, size) for key, v in vectors.items()},
-        "stream_scatter": np.zeros((size, size))
-        if scatter_matrix is None
-        else get_backend(scatter_matrix).to_host(scatter_matrix),
+        "stream_scatter": stored,
         "stream_counts": (statistics.weight_sum, statistics.row_count, statistics.bits),
-        "stream_error": budget[:4],
+        "stream_error": (budget.error_bound, budget.component_count, budget.max_error, status),
     }
     return {key: np.array(tensor, np.float64, order="C") for key, tensor in tensors.items()}
 
@@ -55,17 +60,25 @@ def decode_stream(
             raise ValueError(f"{key} has the shape {tensors[key].shape}, not {shape}")
     vectors = {field: tensors[key].copy() for key, field in _VECTOR_KEYS.items()}
     owner = backend if backend.supports_float64 else NUMPY_BACKEND
+    error_bound, count, max_error, status = tensors["stream_error"].tolist()
     with owner.enforce_full_precision():
+        factor = None
         scatter_matrix = owner.from_host(tensors["stream_scatter"].copy(), owner.accumulation_dtype)
+        if status == _FACTOR_STATUS:
+            factor, scale = (
+                scatter_matrix,
+                owner.from_host(tensors["stream_unit"], scatter_matrix.dtype),
+            )
+            scatter_matrix = owner.compute_gram_matrix(factor / scale)
     statistics = SufficientStatistics(
         backend=backend,
         bits=backend.get_bits(backend.get_float_dtype(int(bits))),
         weight_sum=weight_sum,
         row_count=int(row_count),
         scatter_matrix=scatter_matrix if row_count else None,
+        factor=factor,
         **vectors | ({"scale_factors": None} if (vectors["scale_factors"] == 1).all() else {}),  # type: ignore[arg-type]
     )
-    error_bound, count, max_error, is_exhausted = tensors["stream_error"].tolist()
     kernel_name = "resumed" if error_bound else None
-    budget = ErrorBudget(error_bound, int(count), max_error, bool(is_exhausted), kernel_name)
-    return StatisticsAccumulator(options, statistics, budget)
+    budget = ErrorBudget(error_bound, int(count), max_error, status == 1, kernel_name)
+    return StatisticsAccumulator(options, certify_scatter_matrix(statistics), budget)

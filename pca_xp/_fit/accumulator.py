@@ -13,9 +13,10 @@ from pca_xp._core.options import Options
 from pca_xp._core.report import FitReport
 from pca_xp._data.aggregation import compute_streaming_statistics
 from pca_xp._data.dense import DenseSource
+from pca_xp._data.factor import merge_without_loss
 from pca_xp._data.memory import validate_memory
 from pca_xp._data.source import Source
-from pca_xp._data.statistics import SufficientStatistics, merge_statistics
+from pca_xp._data.statistics import SufficientStatistics
 from pca_xp._fit.pipeline import fit_statistics
 from pca_xp._fit.stream_precision import ErrorBudget, add_with_fast_kernels, revalidate_budget
 from pca_xp._model.model import Model
@@ -111,11 +112,11 @@ class StatisticsAccumulator:
         if self.options is not None:
             total, budget = add_with_fast_kernels(previous, budget, source, self.options)
         if total is None:
-            total = merge_statistics(previous, compute_streaming_statistics(source))
+            total = merge_without_loss(previous, compute_streaming_statistics(source), source)
         if self.result_backend:
             total = replace(total, backend=self.result_backend)
         if budget.error_bound:  # later float64 rows cannot restore the precision of the others
-            total = replace(total, bits=32)
+            total = replace(total, bits=32, lower_bounds=None, factor=None)
         _validate_range(total, self.options)
         return replace(self, statistics=total, error_budget=budget)
 

@@ -15,6 +15,7 @@ from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.aggregation import compute_statistics
 from pca_xp._data.centered import CenteredMatrix, PassCounter
 from pca_xp._data.dense import DenseSource
+from pca_xp._data.factor import FactorSource
 from pca_xp._data.source import Source
 from pca_xp._data.standardization import Standardization, compute_column_scales
 from pca_xp._data.statistics import SufficientStatistics
@@ -140,10 +141,12 @@ def _create_matrix(
 ) -> CenteredMatrix:
     """Compute the statistics, unless they are given, and standardize."""
     kernels, with_scatter = strategy.kernels, strategy.operand == "covariance"
-    source = None if isinstance(data, SufficientStatistics) else data
+    source: Source | None
     if isinstance(data, SufficientStatistics):
         statistics = data
+        source = FactorSource(data, center=options.center) if data.is_resolved else None
     else:
+        source = data
         is_per_column = options.standardize or strategy.solver is GRADED_SOLVER
         statistics = compute_statistics(
             data, kernels, with_scatter=with_scatter, is_per_column=is_per_column
@@ -174,7 +177,7 @@ def _create_problem(matrix: CenteredMatrix, options: Options, strategy: Strategy
         max_discarded = fraction * float(matrix.standardization.trace)
     if max_discarded == 0:  # one component explains all the variance of constant data
         count, max_discarded = 1, None
-    tolerance = get_tolerance(statistics.bits, is_stream=matrix.source is None)
+    tolerance = get_tolerance(statistics.bits, has_only_scatter=matrix.source is None)
     seed = _derive_seed(options.seed, statistics) if strategy.solver.is_iterative else options.seed
     return EigenProblem(tolerance, count, max_discarded, options.tol, seed, strategy.budget_seconds)
 

@@ -90,7 +90,9 @@ def create_graded_strategy(
     traits = request.traits
     # A float64 Gram matrix resolves each column to the floor of float32, but not to its own.
     is_precise = traits.bits == 32 and request.backend.supports_float64
-    is_formed = request.is_stream or (is_precise and traits.row_count >= traits.feature_count)
+    is_formed = is_precise and traits.row_count >= traits.feature_count
+    if isinstance(data, SufficientStatistics):
+        is_formed = not data.is_resolved
     strategy = _create_strategy(request, GRADED_SOLVER, "covariance" if is_formed else "data")
     is_fast = strategy.seconds < _MAX_OPTIONAL_SECONDS + 10 * min(previous.seconds, 1e6)
     return strategy if _is_feasible(request, strategy) and (options.whitens or is_fast) else None

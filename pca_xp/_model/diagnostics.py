@@ -5,14 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from pca_xp._backends.preprocessing import Array, Block, DType, Preprocessing, preprocess
-from pca_xp._core.options import NO_WHITENING, Whitening
+from pca_xp._core.options import NO_WHITENING
 from pca_xp._data.dispatch import get_result_dtype
 from pca_xp._data.local import LocalSource
 from pca_xp._data.source import Source
 from pca_xp._model.model import Model
-from pca_xp._model.ranges import select_working_dtype, validate_result, validate_whitening_range
+from pca_xp._model.ranges import select_working_dtype, validate_whitening_range
 from pca_xp._model.transforms import (
-    get_cached_magnitudes,
     select_shortcuts,
     whiten_scores,
 )
@@ -95,9 +94,7 @@ def map_rows(
         result = chunk.map_blocks(
             lambda rows: chunk.backend.cast(function(rows), dtype), size, 8 * model.component_count
         )
-        # As for whitened scores, the size of these results does not follow from the variances.
-        get_magnitudes = functools.partial(get_cached_magnitudes, model, Whitening(kind=True))
-        validate_result(chunk, result, get_magnitudes, is_inverse=False)
+        chunk.validate_result(result)
         return result
 
     return source.map_chunks(map_chunk, size, dtype)

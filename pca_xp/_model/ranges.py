@@ -1,18 +1,14 @@
 """Whether a dtype can represent a model, and the results that are computed from it."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array, DType
+from pca_xp._backends.preprocessing import DType
 from pca_xp._core.errors import RangeError
 from pca_xp._core.floating_point import HostArray
 from pca_xp._core.options import Whitening
-from pca_xp._data.dense import DenseSource
-from pca_xp._data.local import LocalSource
 from pca_xp._model.model import HostVectors, Model, get_resolved_mask
 
 # The limits of a dtype, less a margin for partial sums and reciprocals.
@@ -22,11 +18,6 @@ MIN_DIVISORS = {32: 1e-36, 64: 1e-305}
 _MIN_DEVIATIONS = {32: 1e-31, 64: 1e-311}
 _MAX_FLOAT32_SPREAD = 1e30  # of the deviations; the smallest relevant loading is its reciprocal
 _MAX_FLOAT32_MEAN = 1e8  # in deviations; two float32 terms hold no larger mean accurately
-_VALUE_RANGES = {
-    "float16": (6e-8, 65504.0),
-    "bfloat16": (1e-40, 3.39e38),
-    "float32": (1e-45, 3.4e38),
-}
 _SQUARE_ROOT_RANGES = {32: (1e-15, 1e19), 64: (0.0, 1.3e154)}
 
 
@@ -121,63 +112,13 @@ def validate_whitening_range(model: Model) -> None:
         )
 
 
-class ResultMagnitudes(NamedTuple):
-    """The largest results that rows like those of the fit can be expected to have."""
-
-    scores: float = 0.0
-    rows: float = 0.0
-    inverse_gain: float = math.inf  # a bound on a centered row, over its largest score
-    unit: float = 1.0  # the distance that standardizing or whitening scales to 1
-
-
-def estimate_result_magnitudes(model: Model, whitening: Whitening) -> ResultMagnitudes:
-    if model.is_traced:
-        return ResultMagnitudes()
-    vectors, norms = model.host_vectors, model.annotations.column_norms
-    deviation = float(compute_deviations(model).max())
-    spread = 0.0 if norms is None else float((norms / np.sqrt(model.weight_sum - 1)).max())
-    max_scale = _get_scale_range(vectors)[1]
+def bound_reconstruction(model: Model, whitening: Whitening) -> tuple[float, float]:
+    """Return a and b such that no reconstructed value exceeds a + b·(its row's largest score)."""
+    vectors, deviation = model.host_vectors, float(compute_deviations(model).max())
     gain = math.hypot(deviation, whitening.eps**0.5) if whitening.kind else 1.0
-    return ResultMagnitudes(
-        0.0 if whitening.kind else 4 * deviation,
-        float(abs(vectors.mean_high).max()) + 4 * spread,
-        model.feature_count * gain * max_scale,
-        (deviation if whitening.kind and deviation else 1.0) * max_scale,
-    )
-
-
-def validate_result(
-    source: LocalSource,
-    result: Array,
-    get_magnitudes: Callable[[], ResultMagnitudes],
-    *,
-    is_inverse: bool,
-) -> None:
-    """Raise if `result` is not finite, as far as that shows without a device synchronization."""
-    backend = source.backend
-    if is_inverse and isinstance(source, DenseSource) and backend.get_bits(result.dtype) > 16:
-        bound = backend.peek_max_magnitude(source.array)  # which is smaller than `result`
-        magnitudes = get_magnitudes()
-        if (
-            bound is not None
-            and bound * magnitudes.inverse_gain + magnitudes.rows < MAX_MAGNITUDES[32]
-        ):
-            return
-    if not source.validate_result(result):
-        validate_result_dtype(get_magnitudes(), result.dtype, is_inverse=is_inverse)
-
-
-def validate_result_dtype(magnitudes: ResultMagnitudes, dtype: DType, *, is_inverse: bool) -> None:
-    """Raise RangeError if results overflow `dtype`, judged from the model without reading them."""
-    name = str(dtype).rpartition(".")[2]
-    low, high = _VALUE_RANGES.get(name, (0.0, math.inf))
-    # Input that cannot come near the mean is as far from it as the mean is large.
-    magnitude = magnitudes.rows if is_inverse else max(magnitudes.scores, magnitudes.rows / 4)
-    if magnitude > high or (not is_inverse and magnitudes.unit < low):
-        raise RangeError(
-            f"The scale of this model is outside the range of {name}, so its results overflow "
-            f"{name}. Convert the input to a dtype with a larger range."
-        )
+    return float(abs(vectors.mean_high).max()), model.feature_count * gain * _get_scale_range(
+        vectors
+    )[1]
 
 
 def _get_scale_range(vectors: HostVectors) -> tuple[float, float]:

@@ -13,6 +13,7 @@ from pca_xp._backends.registry import find_dense_backend
 from pca_xp._backends.selection import get_fast_kernels
 from pca_xp._core.options import Whitening
 from pca_xp._core.tolerance import get_tolerance
+from pca_xp._data.dense import DenseSource
 from pca_xp._data.dispatch import get_result_dtype
 from pca_xp._data.local import LocalSource, TransformVariants
 from pca_xp._data.source import Source
@@ -61,7 +62,7 @@ def select_shortcuts(model: Model, whitening: Whitening) -> Shortcuts:
 
 
 def whiten_scores(model: Model, scores: Array, eps: float = 0.0) -> Array:
-    """Divide each score by its deviation, with `eps` added to its variance. Rounding error gives 0."""
+    """Divide each score by the root of its variance plus `eps`. Rounding error gives 0."""
     ranges.validate_whitening_range(model)
     xp, is_kept = model.backend.xp, model.is_resolved
     factors = xp.where(
@@ -125,17 +126,24 @@ def apply_transform(
 
     def transform_chunk(chunk: LocalSource) -> Array:
         result = chunk.apply_affine_transform(get_transform, dtype)
-        get_magnitudes = functools.partial(get_cached_magnitudes, model, whitening)
-        ranges.validate_result(chunk, result, get_magnitudes, is_inverse=is_inverse)
+        if not (is_inverse and _is_reconstruction_finite(model, whitening, chunk, dtype)):
+            chunk.validate_result(result)
         return result
 
     return source.map_chunks(transform_chunk, output_size, dtype)
 
 
-def get_cached_magnitudes(model: Model, whitening: Whitening) -> ranges.ResultMagnitudes:
-    if whitening not in model.transform_cache:
-        model.transform_cache[whitening] = ranges.estimate_result_magnitudes(model, whitening)
-    return model.transform_cache[whitening]
+def _is_reconstruction_finite(
+    model: Model, whitening: Whitening, scores: LocalSource, dtype: DType
+) -> bool:
+    """Return whether that follows from the scores, which are faster to read than the result."""
+    backend = scores.backend
+    if model.is_traced or not isinstance(scores, DenseSource) or backend.get_bits(dtype) < 32:
+        return False
+    if (max_score := backend.peek_max_magnitude(scores.array)) is None:
+        return False
+    offset, gain = ranges.bound_reconstruction(model, whitening)
+    return offset + gain * max_score < ranges.MAX_MAGNITUDES[32]
 
 
 def transform_small_input(
@@ -146,8 +154,6 @@ def transform_small_input(
     variants = backend and model.transform_cache.get((backend, x.dtype, whitening, is_inverse))
     if not (backend and variants) or model.backend.is_transformed(model.components):
         return None
-    if backend.cost_model.read_seconds and x.dtype != model.dtype:
-        return None  # nothing reads the result, so each call judges its range from the model
     return apply_to_few_rows(backend, x, variants.portable)
 
 

@@ -14,7 +14,7 @@ from pca_xp._solvers.protocol import Resources
 class Svd:
     """Tall-skinny QR by blocks, then an SVD of the triangular factor, in float64.
 
-    It never forms a Gram matrix, so it is slow and serves as the last fallback. For a stream it
+    It never forms a Gram matrix, so it is slow and serves as the last fallback. Without rows it
     decomposes the scatter matrix. See Demmel, Grigori, Hoemmen and Langou 2012,
     "Communication-optimal parallel and sequential QR and LU factorizations".
     """
@@ -29,7 +29,7 @@ class Svd:
         return Resources(math.inf, 12 * operator.size**2, math.ceil(1.42 * operator.size))
 
     def solve(self, matrix: CenteredMatrix, operand: Operand, problem: EigenProblem) -> EigenResult:
-        if operand == "data":
+        if matrix.source is not None:
             singular_values, eigenvectors = matrix.backend.svd(matrix.compute_r_factor())
             eigenvalues = singular_values**2
         else:

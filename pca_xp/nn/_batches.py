@@ -38,7 +38,13 @@ def iterate_batches(data: Iterable[Any], extract: Callable[[Any], Any] | None) -
             continue
         with torch.no_grad():
             result = extract(item)
-        yield Batch(*result) if isinstance(result, tuple | list) else Batch(result)
+        items = result if isinstance(result, tuple | list) else [result]
+        if not 1 <= len(items) <= len(Batch._fields):
+            raise ValueError(
+                f"extract returned {len(items)} items. It must return a tensor, (tensor, mask) or "
+                "(tensor, mask, sample_weight)."
+            )
+        yield Batch(*items)
 
 
 def validate_feature_axis(shape: tuple[int, ...], dim: int, length: int) -> None:

@@ -9,9 +9,10 @@ from typing import Any, Self
 import torch
 
 from pca_xp._backends.registry import get_backend
+from pca_xp._core.entry import entry_point
 from pca_xp._core.errors import InvalidStateError, RangeError, create_not_fitted_error
 from pca_xp._core.locks import get_lock
-from pca_xp._core.options import Options
+from pca_xp._core.options import Options, validate_integer
 from pca_xp._core.progress import create_progress_bar
 from pca_xp._core.progress import progress as show_progress
 from pca_xp._data.dispatch import attach_sample_weight, create_source
@@ -21,7 +22,7 @@ from pca_xp._estimator.fit_state import FitState, add_batch
 from pca_xp._estimator.model_file import ModelFile
 from pca_xp._fit.pipeline import fit_source
 from pca_xp._model.model import Model
-from pca_xp._model.transforms import create_forward_transform
+from pca_xp._model.transforms import create_forward_transform, select_shortcuts
 from pca_xp.distributed import merge_streams
 from pca_xp.nn._batches import Batch, iterate_batches, open_rows
 from pca_xp.nn._linear import Float64Linear
@@ -57,6 +58,7 @@ class PCA(MappingModule):
     ) -> None:
         super().__init__()
         count = in_features if n_components is None else n_components
+        validate_integer("in_features", in_features, 1)
         self._set_parameters(
             {"n_components": count, "whiten": whiten, "standardize": standardize, **options}
         )
@@ -76,10 +78,12 @@ class PCA(MappingModule):
         dtype = torch.promote_types(dtype or torch.float32, torch.float32)
         model = layer_state.create_placeholder_model(self.n_components, in_features)
         model = model.convert_arrays(get_backend(torch.empty(0, device="cpu")), dtype)
-        for key, buffer in layer_state.encode_buffers(model, self._whitening).items():
+        buffers = layer_state.encode_buffers(model, self._whitening, is_standardized=False)
+        for key, buffer in buffers.items():
             self.register_buffer(key, torch.zeros(buffer.shape, dtype=dtype, device=device))
 
     @classmethod
+    @entry_point
     def from_estimator(cls, pca: estimator.PCA, *, dim: int = -1) -> Self:
         """Return a layer with the fit and the parameters of a fitted `pca_xp.PCA`."""
         if (state := estimator.get_fit_state(pca)) is None:
@@ -90,9 +94,16 @@ class PCA(MappingModule):
             "batched": bool(model.batch_shape),
             "missing": "error",
         }
-        layer = cls(model.feature_count, dim=dim, **estimator.get_fit_parameters(pca) | overrides)
+        dtype = torch.float64 if model.backend.get_bits(model.dtype) == 64 else None
+        layer = cls(
+            model.feature_count,
+            dim=dim,
+            dtype=dtype,
+            **estimator.get_fit_parameters(pca) | overrides,
+        )
         return layer._set_model(model)
 
+    @entry_point
     def to_estimator(self) -> estimator.PCA:
         """Return a fitted `pca_xp.PCA` with a copy of this fit, in tensors on the same device."""
         with get_lock(self):
@@ -101,11 +112,13 @@ class PCA(MappingModule):
         parameters = {**self._settings, "standardize": model.scale is not None}
         return estimator.create_estimator(ModelFile(model, parameters, None))
 
+    @entry_point
     def truncate_components(self, n_components: int | float) -> Self:
         """Return a new layer with this count or variance ratio, without reading any data."""
         truncated = self.to_estimator().truncate_components(n_components)
         return self.from_estimator(truncated, dim=self.dim)
 
+    @entry_point
     def fit(
         self,
         data: torch.Tensor | Iterable[Any],
@@ -122,6 +135,7 @@ class PCA(MappingModule):
         tensor, `(tensor, mask)` or `(tensor, mask, sample_weight)`; it runs without gradients. With
         a `process_group`, every rank gets the fit of the rows of all ranks.
         """
+        process_group = None if _is_local(process_group) else process_group
         is_tensor, whole = hasattr(data, "shape") and not extract, Batch(data, mask, sample_weight)
         if not is_tensor and (mask is not None or sample_weight is not None):
             raise ValueError(
@@ -138,10 +152,11 @@ class PCA(MappingModule):
                 batches = create_progress_bar(iterable=batches, total=total, delay=0, leave=True)
             model, stream = self._fit_batches(batches, process_group)
         with get_lock(self):
-            self._set_model(model)
+            self._set_model(model, is_collective=process_group is not None)
             self._stream = stream
         return self
 
+    @entry_point
     def partial_fit(self, batch: Any, *, mask: Any = None, sample_weight: Any = None) -> None:
         """Add a batch. Nothing is decomposed until `finalize`. Several threads may call it.
 
@@ -150,7 +165,7 @@ class PCA(MappingModule):
         hook replaces its module's output.
         """
         with get_lock(self):
-            if self._stream is None and self._is_fitted:
+            if self._stream is None and self._has_fit():
                 raise InvalidStateError(
                     "partial_fit cannot add to this fit, which keeps only its components. Call "
                     "reset_parameters() to start again, or finalize(keep_statistics=True) earlier."
@@ -158,19 +173,24 @@ class PCA(MappingModule):
             stream = self._add_batch(self._stream, Batch(batch, mask, sample_weight), self._options)
             vars(self).update(_stream=stream, _is_pending=True)
 
+    @entry_point
     def finalize(self, *, process_group: Any = None, keep_statistics: bool = False) -> Self:
         """Decompose what `partial_fit` has accumulated, and drop it unless `keep_statistics`.
 
         With a `process_group`, which every rank must pass, each gets the fit of all ranks' rows.
-        The statistics that a rank keeps are then its own.
+        The statistics that a rank keeps are then its own. Where several ranks exist, it is required:
+        "local" fits the rows of this rank alone.
         """
         with get_lock(self):
-            if process_group is not None:
+            if _is_local(process_group):
+                self._update_buffers(is_local=True)
+            elif process_group is not None:
                 local = self._stream or self._accumulate_batches([], None)
                 stream = merge_streams(lambda: local, self._options, process_group)
                 assert stream.accumulator is not None
-                if stream.accumulator.get_statistics().row_count or not self._is_fitted:
-                    self._set_model(stream.get_model())
+                if stream.accumulator.get_statistics().row_count or not self._has_fit():
+                    self._set_model(stream.get_model(), is_collective=True)
+                self._is_pending = False
             self._update_buffers()
             if not keep_statistics:
                 self._stream = None
@@ -188,6 +208,7 @@ class PCA(MappingModule):
         """Return `x` minus its reconstruction from the components, in its own shape and units."""
         return self._map_samples(x, self.in_features, "residuals")
 
+    @entry_point
     def to_linear(self) -> torch.nn.Linear:
         """Return the same map as a trainable `nn.Linear`, which acts on the last axis.
 
@@ -195,8 +216,11 @@ class PCA(MappingModule):
         """
         with get_lock(self):
             self._validate_fitted()
-            model, can_fold_mean = self._decode_model(), self._shortcuts.can_fold_mean
-        backend = model.backend
+            model = self._decode_model()
+        backend, can_fold_mean = (
+            model.backend,
+            select_shortcuts(model, self._whitening).can_fold_mean,
+        )
         dtype = model.dtype if can_fold_mean else backend.accumulation_dtype
         with backend.enforce_full_precision():
             _, matrix, second_factor, bias, _ = create_forward_transform(
@@ -251,3 +275,9 @@ class PCA(MappingModule):
         for batch in batches:
             stream = self._add_batch(stream, batch, options)
         return stream
+
+
+def _is_local(process_group: Any) -> bool:
+    if isinstance(process_group, str) and process_group != "local":
+        raise ValueError(f"process_group must be a group, 'local' or None; got {process_group!r}.")
+    return isinstance(process_group, str)

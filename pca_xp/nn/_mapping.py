@@ -1,4 +1,7 @@
-"""Applying the buffers to the samples of a tensor, eagerly or under a compiler."""
+"""Applying the buffers to the samples of a tensor, eagerly or under a compiler.
+
+The result depends on the buffers alone, because wrappers and checkpoints write into them.
+"""
 
 import functools
 from contextlib import nullcontext
@@ -6,18 +9,21 @@ from typing import Any
 
 import torch
 
+from pca_xp._backends.base import Backend
 from pca_xp._backends.preprocessing import AffineTransform, Preprocessing
 from pca_xp._backends.registry import find_dense_backend, get_backend
-from pca_xp._backends.selection import get_fast_kernels
+from pca_xp._backends.torch_guards import is_plain_tensor
 from pca_xp._core.locks import get_lock
 from pca_xp._data.dense import DenseSource
 from pca_xp._data.local import TransformVariants
 from pca_xp._estimator import layer_state
 from pca_xp._model.diagnostics import subtract_reconstruction
-from pca_xp._model.ranges import validate_result, validate_result_dtype
-from pca_xp._model.transforms import apply_to_few_rows
+from pca_xp._model.transforms import apply_to_few_rows, select_shortcuts
 from pca_xp.nn._batches import validate_feature_axis
 from pca_xp.nn._state import StatefulModule
+
+# From this size on, a pass over the input takes longer than finding out whether it is needed.
+_MIN_INSPECTED_ELEMENTS = 1 << 20
 
 
 class MappingModule(StatefulModule):
@@ -37,45 +43,40 @@ class MappingModule(StatefulModule):
             validate_feature_axis(x.shape, self.dim, length)
             own_dtype, is_last = self.components.dtype, self.dim in (-1, x.ndim - 1)
             result_dtype = x.dtype if x.is_floating_point() else own_dtype
-            dtype, rows = (
-                torch.promote_types(result_dtype, own_dtype),
-                x if is_last else x.movedim(self.dim, -1),
-            )
+            dtype = torch.promote_types(result_dtype, own_dtype)
             if x.itemsize >= 4 and not x.is_floating_point() and x.device.type != "mps":
                 dtype = torch.float64  # which long integers need, whatever the buffers are
-            magnitudes, is_inverse = self._magnitudes, name == "inverse"
-            if result_dtype != own_dtype:
-                validate_result_dtype(magnitudes, result_dtype, is_inverse=is_inverse)
+            rows = x if is_last else x.movedim(self.dim, -1)
             if is_traced:
                 result = self._trace_rows(rows, name, dtype).to(result_dtype)
             else:
-                source = DenseSource(
-                    rows if rows.ndim == 2 else rows.reshape(-1, length), get_backend(x)
-                )
+                matrix = rows if rows.ndim == 2 else rows.reshape(-1, length)
+                source = DenseSource(matrix, get_backend(x))
                 with source.backend.enforce_full_precision():
                     result = self._compute_rows(source, name, dtype, result_dtype)
-                    validate_result(source, result, lambda: magnitudes, is_inverse=is_inverse)
+                    source.validate_result(result)
                 if rows.ndim != 2:
                     result = result.reshape(*rows.shape[:-1], result.shape[-1])
             return (result if is_last else result.movedim(-1, self.dim)).contiguous()
 
     def _map_few_samples(self, x: Any, name: str) -> torch.Tensor | None:
         """Return the result for a small input that needs no conversion; otherwise None."""
-        is_ready = self._is_fitted and self._stream is None and self.dim == -1
-        if not is_ready or name == "residuals" or not (backend := find_dense_backend(x)):
+        is_ready = self._validated_count is self._buffers["n_samples"] and self._stream is None
+        if not is_ready or self.dim != -1 or name == "residuals" or not isinstance(x, torch.Tensor):
             return None
-        return apply_to_few_rows(backend, x, self._select_transform(name, None))
+        backend = x.itemsize >= 4 and find_dense_backend(x)
+        return apply_to_few_rows(backend, x, self._get_transform(name)) if backend else None
 
     def _trace_rows(self, rows: torch.Tensor, name: str, dtype: torch.dtype) -> torch.Tensor:
         from pca_xp._backends import torch_tracing  # which imports the compiler
 
         def compute_result(dtype: torch.dtype) -> torch.Tensor:
             if name == "residuals":
-                residuals = subtract_reconstruction(
-                    torch_tracing.OPS, *self._get_projection(dtype), rows
-                )
-                return residuals.reshape(rows.shape)
-            return torch_tracing.trace_affine_transform(rows, self._select_transform(name, dtype))
+                *terms, components = _cast_tensors(self._get_projection(), dtype)
+                subtract = functools.partial(subtract_reconstruction, torch_tracing.OPS)
+                return subtract(Preprocessing(*terms), components, rows).reshape(rows.shape)
+            transform = AffineTransform(*_cast_tensors(self._get_transform(name), dtype))
+            return torch_tracing.trace_affine_transform(rows, transform)
 
         return torch_tracing.trace_at_full_precision(compute_result, rows, dtype)
 
@@ -83,40 +84,51 @@ class MappingModule(StatefulModule):
         self, source: DenseSource, name: str, dtype: torch.dtype, result_dtype: torch.dtype
     ) -> torch.Tensor:
         backend = source.backend
+        has_small_mean = name != "inverse" and self._has_small_mean(backend, source.array)
         if name == "residuals":
+            mean_high, mean_low, scale, components = _cast_tensors(self._get_projection(), dtype)
+            if has_small_mean:  # then the second term is negligible, and the buffers are readable
+                mean_low, scale = None, None if (scale == 1).all() else scale
+            preprocessing = Preprocessing(mean_high, mean_low, scale)
             subtract = functools.partial(
-                subtract_reconstruction, backend, *self._get_projection(dtype)
+                subtract_reconstruction, backend, preprocessing, components
             )
             return source.map_blocks(
                 lambda rows: backend.cast(subtract(rows), result_dtype),
                 self.in_features,
                 8 * self.n_components,
             )
-        can_split = self._shortcuts.can_split and get_fast_kernels(backend)
-        split = self._get_transform(name, dtype) if can_split else None
-        kernels, transform = source.select_transform_kernels(
-            TransformVariants(self._select_transform(name, dtype), split)
+        portable = exact = AffineTransform(*_cast_tensors(self._get_transform(name), dtype))
+        if has_small_mean and exact.scale is None:
+            folded_mean = backend.matmul(exact.mean, exact.matrix)
+            if exact.second_factor is not None:
+                folded_mean = backend.matmul(folded_mean, exact.second_factor)
+            portable = exact._replace(mean=None, bias=exact.bias - folded_mean)
+        # Whether whitening magnifies the error of 16-bit terms too much depends on the buffers.
+        can_split = name == "inverse" or not self._whitening.kind
+        variants = TransformVariants(portable, exact if can_split else None)
+        return source.map_transform(*source.select_transform_kernels(variants), result_dtype)
+
+    def _has_small_mean(self, backend: Backend, x: torch.Tensor) -> bool:
+        """Return whether the mean may be subtracted last. False where finding out is not worth it."""
+        if backend.cost_model.read_seconds or x.numel() < _MIN_INSPECTED_ELEMENTS:
+            return False
+        if not all(is_plain_tensor(buffer) for buffer in self._buffers.values()):
+            return False
+        return select_shortcuts(self._decode_model(), self._whitening).can_fold_mean
+
+    def _get_transform(self, name: str) -> AffineTransform:
+        mean, matrix, second_factor, bias = map(self._buffers.get, layer_state.TRANSFORM_KEYS[name])  # type: ignore[arg-type]
+        assert matrix is not None
+        is_divided = name == "forward" and layer_state.divides_by_scale(
+            self._options.standardize, 8 * matrix.itemsize
         )
-        return source.map_transform(kernels, transform, result_dtype)
+        scale = self._buffers["scale"] if is_divided else None
+        return AffineTransform(mean, matrix, second_factor, bias, scale)
 
-    def _select_transform(self, name: str, dtype: torch.dtype | None) -> AffineTransform:
-        is_folded = name == "forward" and self._shortcuts.can_fold_mean
-        return self._get_transform("folded" if is_folded else name, dtype)
+    def _get_projection(self) -> list[Any]:
+        return [self._buffers[key] for key in ("shift", "offset", "scale", "components")]
 
-    def _get_transform(self, name: str, dtype: torch.dtype | None) -> AffineTransform:
-        is_divided = name == "forward" and not self._shortcuts.can_fold_scale
-        keys = *layer_state.TRANSFORM_KEYS[name], "scale" if is_divided else None
-        return AffineTransform(*self._get_buffers(keys, dtype))
 
-    def _get_projection(self, dtype: torch.dtype) -> tuple[Preprocessing, torch.Tensor]:
-        offset_key = None if self._shortcuts.can_fold_mean else "offset"  # which is then negligible
-        keys = "shift", offset_key, "scale" if self._has_scale else None, "components"
-        *terms, components = self._get_buffers(keys, dtype)
-        return Preprocessing(*terms), components
-
-    def _get_buffers(self, keys: tuple[str | None, ...], dtype: torch.dtype | None) -> list[Any]:
-        """Return the buffers of `keys` in `dtype`. None keeps their own."""
-        buffers = list(map(self._buffers.get, keys))  # type: ignore[arg-type]
-        if dtype is None:
-            return buffers
-        return [b if b is None or b.dtype == dtype else b.to(dtype) for b in buffers]
+def _cast_tensors(tensors: Any, dtype: torch.dtype) -> list[Any]:
+    return [x if x is None or x.dtype == dtype else x.to(dtype) for x in tensors]

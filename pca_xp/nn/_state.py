@@ -1,14 +1,16 @@
 """The state of the layer: its buffers, its stream, and how both are stored and converted."""
 
-import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from pca_xp._backends.registry import get_backend
+from pca_xp._backends.torch_guards import is_wrapped
+from pca_xp._core.entry import entry_point
 from pca_xp._core.errors import InvalidStateError
 from pca_xp._core.locks import get_lock
 from pca_xp._core.options import validate_whitening
@@ -17,12 +19,12 @@ from pca_xp._estimator import layer_state, legacy_states, serialization
 from pca_xp._estimator import pca as estimator
 from pca_xp._estimator.arguments import create_options
 from pca_xp._estimator.fit_state import FitState
-from pca_xp._estimator.stream_tensors import STREAM_KEYS, decode_stream, encode_stream
+from pca_xp._estimator.layer_state import StateFlags
+from pca_xp._estimator.stream_tensors import STREAM_KEYS
 from pca_xp._model import ranges
 from pca_xp._model.model import Annotations, Model
-from pca_xp._model.transforms import Shortcuts, select_shortcuts
-
-_NAMES_KEY = "stream_names"
+from pca_xp.distributed import get_rank_among_several
+from pca_xp.nn import _checkpoints
 
 
 class StatefulModule(torch.nn.Module):
@@ -35,24 +37,31 @@ class StatefulModule(torch.nn.Module):
     fit_report_ = FitReport()
     _stream: FitState | None = None  # present while partial_fit can continue
     _is_pending = False  # whether the stream has rows that the buffers do not reflect
-    _is_fitted = False
-    # What `_set_buffers` knows on the host. The defaults suit buffers that a wrapper has copied.
-    _shortcuts = Shortcuts(can_fold_mean=False, can_split=False)
-    _magnitudes = ranges.ResultMagnitudes()
-    _annotations = Annotations()
-    _has_scale = True
+    # The buffer `n_samples` once it is known to hold a fit, so that only one call reads the device.
+    _validated_count: torch.Tensor | None = None
+    # They apply only while the buffers have these singular values.
+    _annotations: tuple[Annotations, Any] = Annotations(), None
+
+    def __getattr__(self, name: str) -> Any:
+        # `get_model_state_dict` looks up an attribute for each key of the `state_dict`.
+        is_stream_key = name.startswith("stream_") and _checkpoints.STREAM_KEY_PATTERN.fullmatch(
+            name
+        )
+        return None if is_stream_key else super().__getattr__(name)
 
     def __getstate__(self) -> serialization.State:
-        attributes = dict(super().__getstate__())
-        for name in "_options", "_whitening", "_shortcuts", "_magnitudes", "_has_scale":
+        attributes, is_fitted = dict(super().__getstate__()), self._has_fit()
+        for name in "_options", "_whitening", "_validated_count", "_annotations":
             attributes.pop(name, None)
         return {
             "version": serialization.PICKLE_VERSION,
             "parameters": attributes.pop("_settings"),
             "stream": serialization.encode_fit_state(attributes.pop("_stream", None)),
             "pending": attributes.pop("_is_pending", False),
-            "fitted": attributes.pop("_is_fitted", False),
-            "annotations": attributes.pop("_annotations", Annotations())._asdict(),
+            "fitted": is_fitted,
+            "annotations": (
+                self._decode_model().annotations if is_fitted else Annotations()
+            )._asdict(),
             "attributes": attributes,  # the public ones, and those of `torch.nn.Module`
         }
 
@@ -62,189 +71,262 @@ class StatefulModule(torch.nn.Module):
         serialization.validate_pickle_version(state)
         super().__setstate__(state["attributes"])
         self._set_parameters(state["parameters"])
-        self._annotations = serialization.decode_annotations(state["annotations"])
+        self._buffers.pop("folded_bias", None)  # which releases up to 0.2.0 stored
         if state["fitted"] and not self.components.is_meta:
-            self._set_buffers(self._decode_model(), self.components.device)
+            annotations = serialization.decode_annotations(state["annotations"])
+            model = replace(self._decode_model(), annotations=annotations)
+            self._set_buffers(model, self._encode_model(model, self.components.device, model.dtype))
         elif "resolved" not in self._buffers:  # which release 0.1.0 lacks
             self.register_buffer("resolved", torch.zeros_like(self.get_buffer("singular_values")))
         self._stream = serialization.decode_fit_state(state["stream"])
-        self._is_pending, self._is_fitted = state["pending"], state["fitted"]
+        self._is_pending = state["pending"]
 
+    @entry_point
     def reset_parameters(self) -> None:
         """Discard the fit and the stream."""
         with get_lock(self):
-            for key, buffer in self._buffers.items():
-                self._buffers[key] = torch.zeros_like(buffer)  # type: ignore[arg-type]
-            self._stream, self._is_fitted, self._is_pending = None, False, False
+            self._buffers.update(
+                {key: torch.zeros_like(self.get_buffer(key)) for key in self._keys}
+            )
+            vars(self).update(_stream=None, _is_pending=False, _validated_count=None)
             self.fit_report_ = FitReport()
+
+    @property
+    def _keys(self) -> list[str]:
+        """Those of the buffers of the fit. A subclass may have others."""
+        return [key for key in self._buffers if key in layer_state.BUFFER_KEYS]
 
     def _set_parameters(self, parameters: dict[str, Any]) -> None:
         self._settings = settings = estimator.PCA(**parameters).get_params()
         self._options = create_options(settings)
         self._whitening = validate_whitening(settings["whiten"], settings["whiten_eps"])
 
-    def _update_buffers(self) -> None:
+    def _has_fit(self) -> bool:
+        count = self.n_samples
+        return not count.is_meta and (count is self._validated_count or bool(count.item()))
+
+    def _update_buffers(self, *, is_local: bool = False) -> None:
         """Decompose what `partial_fit` has accumulated, and keep the stream."""
-        if not self._is_pending:
-            return
-        if torch.compiler.is_compiling():
-            raise InvalidStateError("Call finalize() after partial_fit and before compiling.")
         with get_lock(self):
-            if self._is_pending and self._stream is not None:
-                self._set_model(self._stream.get_model())
+            if not self._is_pending or self._stream is None:
+                return
+            if not is_local and get_rank_among_several() is not None:
+                raise InvalidStateError(
+                    "This rank has only its own rows, and DistributedDataParallel would overwrite "
+                    "their fit. Call finalize(process_group=torch.distributed.group.WORLD) on every "
+                    "rank, or finalize(process_group='local') to fit the rows of this rank alone."
+                )
+            self._set_model(self._stream.get_model())
 
     def _validate_fitted(self) -> None:
+        dtype = self.components.dtype
+        if dtype.itemsize < 4:
+            raise InvalidStateError(
+                f"The buffers of this PCA layer were rounded to {dtype}, which holds neither a mean "
+                "nor a component. With FSDP, set buffer_dtype=None or list it in ignored_modules."
+            )
+        # A compiled graph cannot compare tensors by identity.
+        is_validated = (
+            self._validated_count is not None
+            if torch.compiler.is_compiling()
+            else self._validated_count is self.n_samples
+        )
+        if self._is_pending or not is_validated:
+            self._inspect_buffers()
+
+    @entry_point
+    def _inspect_buffers(self) -> None:
+        """Raise unless the buffers hold a fit, which a wrapper or a checkpoint may have copied."""
         self._update_buffers()
-        if not self._is_fitted:
-            # A wrapper such as DistributedDataParallel may have copied a fit into the buffers.
-            if torch.compiler.is_compiling() or self.n_samples.is_meta or not self.n_samples.item():
-                raise InvalidStateError(
-                    "This PCA layer is not fitted. Call fit or partial_fit, or load a state_dict."
-                )
-            self._set_buffers(self._decode_model(), self.components.device)
+        if is_wrapped(self.n_samples):  # such as the buffers of several layers, under vmap
+            return
+        vars(self)["_validated_count"] = None
+        if not self._has_fit():
+            raise InvalidStateError(
+                "This PCA layer is not fitted. Call fit or partial_fit, or load a state_dict."
+            )
+        if error := layer_state.find_rounding_error(self._buffers):
+            raise InvalidStateError(f"This PCA layer cannot be used: {error}.")
+        vars(self)["_validated_count"] = self.n_samples
 
     def _decode_model(self) -> Model:
         model = layer_state.decode_buffers(dict(self._buffers), self.components.dtype)
-        attempts = self.fit_report_.attempts
-        details = {
-            "solver_name": attempts[-1].solver if attempts else "",
-            "report": self.fit_report_,
-        }
+        details: dict[str, Any] = {}
+        annotations, singular_values = self._annotations
+        if np.array_equal(singular_values, model.host_vectors.singular_values):
+            attempts = self.fit_report_.attempts
+            details |= {"annotations": annotations, "report": self.fit_report_}
+            details["solver_name"] = attempts[-1].solver if attempts else ""
         if model.scale is None and self._options.standardize:
             vectors = model.host_vectors._replace(scale=model.host_vectors.mean_high * 0 + 1)
             details |= {"scale": self.get_buffer("scale"), "known_host_vectors": vectors}
-        return replace(model, annotations=self._annotations, **details)  # type: ignore[arg-type]
+        return replace(model, **details)
 
-    def _set_model(self, model: Model) -> Self:
+    def _set_model(self, model: Model, *, is_collective: bool = False) -> Self:
         """Store a fit on this layer's device, or on that of the fit if the layer is on the CPU."""
         device = self.components.device
         if device.type in ("cpu", "meta"):
             is_tensor = isinstance(model.components, torch.Tensor)
             device = model.components.device if is_tensor else torch.get_default_device()
-        self._set_buffers(model, device)
+        buffers = self._encode_model(model, device)
+        if not is_collective:
+            self._validate_dtype_change(buffers["components"].dtype)
+        self._set_buffers(model, buffers)
         self.fit_report_, self._is_pending = model.report, False
         return self
 
-    def _set_buffers(
+    def _encode_model(
         self, model: Model, device: torch.device, dtype: torch.dtype | None = None
-    ) -> None:
+    ) -> dict[str, torch.Tensor]:
+        """Return the buffers for `model`. By default they are as precise as it and this layer."""
         backend = get_backend(torch.empty(0, device=device))
-        is_float64 = model.backend.get_bits(model.dtype) == 64
-        dtype = dtype or (backend.accumulation_dtype if is_float64 else self.components.dtype)
+        bits = max(model.backend.get_bits(model.dtype), 8 * self.components.itemsize)
         with backend.enforce_full_precision(), torch.no_grad():
-            model = model.convert_arrays(
-                backend, ranges.select_working_dtype(model, backend, dtype)
+            dtype = ranges.select_working_dtype(
+                model, backend, dtype or backend.get_float_dtype(bits)
             )
-            shortcuts = select_shortcuts(model, self._whitening)
-            buffers = layer_state.encode_buffers(
-                model, self._whitening, fold_scale=shortcuts.can_fold_scale
+            return layer_state.encode_buffers(
+                model.convert_arrays(backend, dtype),
+                self._whitening,
+                is_standardized=self._options.standardize,
             )
-            magnitudes = ranges.estimate_result_magnitudes(model, self._whitening)
+
+    def _validate_dtype_change(self, dtype: torch.dtype) -> None:
+        is_changed = dtype.itemsize > max(self.components.itemsize, 4)
+        if is_changed and get_rank_among_several() is not None:
+            raise ValueError(
+                f"This fit requires {dtype} buffers, but those of other ranks may remain "
+                f"{self.components.dtype}, which aborts a broadcast. Create the layer with "
+                f"dtype={dtype} on every rank."
+            )
+
+    def _set_buffers(self, model: Model, buffers: dict[str, torch.Tensor]) -> None:
+        singular_values = model.host_vectors.singular_values.astype(
+            f"f{buffers['components'].itemsize}"
+        )
         self._buffers.update(buffers)
         vars(self).update(
-            _shortcuts=shortcuts,
-            _magnitudes=magnitudes,
-            _annotations=model.annotations,
-            _has_scale=model.scale is not None,
-            _is_fitted=True,
+            _annotations=(model.annotations, singular_values), _validated_count=buffers["n_samples"]
         )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        def convert_buffer(buffer: torch.Tensor) -> torch.Tensor:
-            converted = fn(buffer)
+        def convert_tensor(tensor: torch.Tensor) -> torch.Tensor:
+            converted = fn(tensor)
+            if converted is tensor or id(tensor) not in own_ids:
+                return converted
             if converted.itemsize < 4:  # half precision holds neither a variance nor a component
-                converted = torch.empty_like(buffer, device=converted.device)
-            if converted is buffer:
-                return buffer
+                converted = torch.empty_like(tensor, device=converted.device)
             # `to_empty` returns uninitialized memory.
-            return converted.zero_() if buffer.is_meta else converted.copy_(buffer)
+            return converted.zero_() if tensor.is_meta else converted.copy_(tensor)
 
         with get_lock(self):
             with suppress(InvalidStateError):  # with too few rows so far, there is no fit yet
                 self._update_buffers()
-            originals = dict(self._buffers)
-            original = self.components
-            super()._apply(convert_buffer, recurse)
+            original, is_validated = self.components, self._validated_count is self.n_samples
+            is_cast = fn(original.new_empty(0)).itemsize in {4, 8} - {original.itemsize}
+            model = self._decode_model() if is_cast and self._has_fit() else None
+            own_ids = {id(self._buffers[key]) for key in self._keys}
+            super()._apply(convert_tensor, recurse)
             current = self.components
-            if original.is_meta:
-                self._is_fitted = self._is_fitted and current.is_meta
-            elif self._is_fitted and current.dtype != original.dtype and not current.is_meta:
+            is_validated = is_validated and (current.is_meta or not original.is_meta)
+            vars(self)["_validated_count"] = self.n_samples if is_validated else None
+            if model and not current.is_meta:
                 # Rounding each buffer separately would lose the last digits of a large mean.
-                model = layer_state.decode_buffers(originals, original.dtype)
-                model = replace(model, annotations=self._annotations)
-                self._set_buffers(model, current.device, current.dtype)
+                self._set_buffers(model, self._encode_model(model, current.device, current.dtype))
         return self
 
+    @entry_point
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         with get_lock(self):
             with suppress(InvalidStateError):
                 self._update_buffers()
             super()._save_to_state_dict(destination, prefix, keep_vars)
-            if self._stream is not None and self._stream.accumulator is not None:
-                for key, array in encode_stream(self._stream.accumulator).items():
-                    destination[prefix + key] = torch.from_numpy(array)
-                if names := serialization.encode_feature_names(self._stream.feature_names):
-                    text = list(json.dumps(names).encode())
-                    destination[prefix + _NAMES_KEY] = torch.tensor(
-                        text, dtype=torch.uint8, device="cpu"
-                    )
+            if self._stream is None:
+                return
+            flags = StateFlags.STREAM + StateFlags.PENDING_ROWS * self._is_pending
+            whitening = self.get_buffer("whitening")
+            entries = {"whitening": whitening + whitening.new_tensor([flags, 0])}
+            entries |= _checkpoints.encode_stream_entries(self._stream)
+            destination.update({prefix + key: tensor for key, tensor in entries.items()})
 
-    def _load_from_state_dict(
+    @entry_point
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        # As the last pre-hook, the conversion sees what the caller's own hooks have renamed.
+        hook = type(self)._convert_state_dict  # noqa: SLF001
+        with get_lock(self), self.register_load_state_dict_pre_hook(hook):
+            super()._load_from_state_dict(*arguments, **options)
+            # Now, so that a compiled or captured call need not read the buffers.
+            vars(self)["_validated_count"] = None
+            is_valid = self._has_fit() and not layer_state.find_rounding_error(self._buffers)
+            vars(self)["_validated_count"] = self.n_samples if is_valid else None
+
+    def _convert_state_dict(
         self,
         state_dict: dict[str, Any],
         prefix: str,
-        local_metadata: dict[str, Any],
+        metadata: dict[str, Any],
         strict: bool,
         missing_keys: list[str],
         unexpected_keys: list[str],
-        error_msgs: list[str],
+        error_messages: list[str],
     ) -> None:
-        """Load all of a fit or none of it, in its own precision."""
-        buffers, version = dict(self._buffers), local_metadata.get("version") or 1
-        state = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        unexpected_keys += [
-            prefix + key for key in state if key not in (*buffers, *STREAM_KEYS, _NAMES_KEY)
+        """Leave in `state_dict` all buffers of a valid fit, or else those that the layer has."""
+        names = (key.removeprefix(prefix) for key in list(state_dict) if key.startswith(prefix))
+        own_names = [
+            name
+            for name in names
+            if name in (*self._keys, "folded_bias")
+            or _checkpoints.STREAM_KEY_PATTERN.fullmatch(name)
         ]
-        required = [key for key in buffers if key != "resolved"]  # which version 1 lacks
-        required += STREAM_KEYS if state.keys() & STREAM_KEYS else ()
-        if absent_keys := [prefix + key for key in required if key not in state]:
-            missing_keys += absent_keys
-            return
+        state = {name: state_dict.pop(prefix + name) for name in own_names}
+        buffers = {key: self.get_buffer(key) for key in self._keys}
         try:
-            if error := layer_state.find_state_error(state, buffers, self._whitening, version):
-                raise ValueError(error)
-            with get_lock(self):
-                self._load_state(state)
+            # Version 1 lacks "resolved".
+            if absent_keys := [key for key in buffers if key not in (*state, "resolved")]:
+                missing_keys += [prefix + key for key in absent_keys]
+            else:
+                buffers = self._load_state(state, buffers, metadata)
         except ValueError as cause:
-            error_msgs.append(f"The PCA layer {prefix!r} cannot load this state: {cause}.")
+            error_messages.append(f"The PCA layer {prefix!r} cannot load this state: {cause}.")
+        state_dict.update({prefix + key: buffer for key, buffer in buffers.items()})
 
-    def _load_state(self, state: dict[str, torch.Tensor]) -> None:
-        device = (state["components"] if self.components.is_meta else self.components).device
-        stream = self._decode_stream(state, device) if "stream_counts" in state else None
+    def _load_state(
+        self,
+        state: dict[str, torch.Tensor],
+        buffers: dict[str, torch.Tensor],
+        metadata: dict[str, Any],
+    ) -> dict[str, torch.Tensor]:
+        """Set the stream, and return what to copy into the buffers. Raises ValueError before that."""
+        if error := layer_state.find_state_error(
+            state, buffers, self._whitening, metadata.get("version") or 1
+        ):
+            raise ValueError(error)
+        flags, entries = layer_state.read_flags(state), _checkpoints.select_stream_entries(state)
+        if (entries or StateFlags.STREAM in flags) and (
+            absent_keys := set(STREAM_KEYS) - set(entries)
+        ):
+            raise ValueError(
+                f"it was saved with an open stream, but lacks {min(absent_keys)}. "
+                "torch.distributed.checkpoint loads only the keys that a layer has, so first call "
+                "partial_fit with an empty batch. To store only the fit, call finalize() before saving"
+            )
+        is_assigned = self.components.is_meta or metadata.get("assign_to_params_buffers")
+        device = (state["components"] if is_assigned else self.components).device
+        stream = (
+            _checkpoints.decode_stream_entries(entries, state, self._options, device)
+            if entries
+            else None
+        )
         if is_fitted := bool(state["n_samples"].item()):
             dtype = torch.promote_types(state["components"].dtype, torch.float32)
-            self._set_buffers(layer_state.decode_buffers(state, dtype), device)
+            loaded = self._encode_model(layer_state.decode_buffers(state, dtype), device)
         else:
-            self.to_empty(device=device).reset_parameters()
-        self._stream, self.fit_report_ = stream, FitReport()
-        self._is_pending = stream is not None and not is_fitted
-
-    def _decode_stream(self, state: dict[str, torch.Tensor], device: torch.device) -> FitState:
-        arrays = {key: state[key].double().numpy(force=True) for key in STREAM_KEYS}
-        is_cast = state["stream_scatter"].dtype != torch.float64
-        if is_cast or len(arrays["stream_shift"]) != self.in_features:
-            raise ValueError("its stream was cast or resized. Call finalize() before that")
-        if state["singular_values"].any():
-            is_centered = bool(state["shift"].any()) if arrays["stream_shift"].any() else None
-            saved = {"standardize": bool((state["scale"] != 1).any()), "center": is_centered}
-            for name, value in saved.items():
-                if value not in (None, getattr(self._options, name)):
-                    raise ValueError(
-                        f"its stream has {name}={value}. Create the layer with the same"
-                    )
-        names = json.loads(bytes(state[_NAMES_KEY].tolist())) if _NAMES_KEY in state else None
-        backend = get_backend(torch.empty(0, device=device))
-        accumulator = decode_stream(arrays, backend, self._options)
-        return FitState(
-            self.in_features, serialization.decode_feature_names(names), None, accumulator
-        )
+            loaded = {
+                key: torch.zeros_like(buffer, device=device) for key, buffer in buffers.items()
+            }
+        self._validate_dtype_change(loaded["components"].dtype)
+        if self.components.is_meta or loaded["components"].dtype != self.components.dtype:
+            self._buffers.update(loaded)  # the present buffers cannot hold the fit
+        is_pending = stream is not None and (not is_fitted or StateFlags.PENDING_ROWS in flags)
+        vars(self).update(_stream=stream, _is_pending=is_pending, fit_report_=FitReport())
+        return loaded

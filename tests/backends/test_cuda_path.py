@@ -127,7 +127,7 @@ def test_a_stream_accepts_batches_of_little_weight(fast_xp, weight):
     pca, weights = PCA(3), np.r_[np.ones(1500), np.full(1500, weight)]
     for batch_weights in np.split(weights, 2):
         assert pca.partial_fit(fast_xp.asarray(X), sample_weight=batch_weights).n_components_ == 3
-    assert_accuracy_guarantee(pca, np.r_[X, X], weights=weights, stream=True)
+    assert_accuracy_guarantee(pca, np.r_[X, X], weights=weights)
 
 
 def test_invalid_arguments_do_not_disable_the_fast_kernels(fast_xp):
@@ -159,7 +159,7 @@ def test_a_stream_uses_the_fast_kernels_and_can_be_resumed(fast_xp, set_block_by
     pca = pickle.loads(pickle.dumps(fit_stream(fast_xp, PCA(5), X[:900], weights[:900])))
     fit_stream(fast_xp, pca, X[900:], weights[900:])
     assert get_kernel_names(pca) == [fast_xp.kernel_name]
-    assert_accuracy_guarantee(pca, X, weights=weights, stream=True)
+    assert_accuracy_guarantee(pca, X, weights=weights)
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_a_stream_uses_the_fast_kernels_and_can_be_resumed(fast_xp, set_block_by
 def test_a_stream_uses_float64_where_split_products_could_fail(fast_xp, x, options):
     pca = fit_stream(fast_xp, PCA(**{"n_components": 5, **options}), x)
     assert get_kernel_names(pca) == ["portable"]
-    assert_accuracy_guarantee(pca, x, stream=True)
+    assert_accuracy_guarantee(pca, x)
 
 
 def test_a_stream_keeps_the_guarantee_when_later_rows_dominate(fast_xp, set_block_bytes):
@@ -177,7 +177,7 @@ def test_a_stream_keeps_the_guarantee_when_later_rows_dominate(fast_xp, set_bloc
     x = np.r_[X[:700], X[700:] + STEEP[700:, :1] * np.float32(3000)]
     pca = fit_stream(fast_xp, PCA(8), x)
     assert get_kernel_names(pca) == [fast_xp.kernel_name]
-    assert_accuracy_guarantee(pca, x, stream=True)
+    assert_accuracy_guarantee(pca, x)
 
 
 def test_a_stream_rejects_parameters_that_its_earlier_products_cannot_serve(fast_xp):
@@ -187,7 +187,7 @@ def test_a_stream_rejects_parameters_that_its_earlier_products_cannot_serve(fast
         pca.set_params(n_components=30).partial_fit(fast_xp.asarray(STEEP))
     np.testing.assert_array_equal(to_numpy(pca.components_), expected)
     pca.set_params(n_components=3).partial_fit(fast_xp.asarray(STEEP))
-    assert_accuracy_guarantee(pca, np.r_[STEEP, STEEP], stream=True)
+    assert_accuracy_guarantee(pca, np.r_[STEEP, STEEP])
 
 
 @pytest.mark.parametrize("options", [{}, {"whiten": True}, {"whiten": "zca"}], ids=str)

@@ -99,8 +99,11 @@ def test_a_small_transform_is_one_or_two_operations(shape, offset, operation_cou
     with simulate_gpu():
         pca = PCA(20, whiten=whiten).fit(x)
         expected = pca.transform(x)[: np.prod(shape[:-1])]
-        for function in pca.transform, pca_xp.nn.PCA.from_estimator(pca):
-            assert len(count_operations(partial(function, rows)).operations) == operation_count
+        for function, count in (
+            (pca.transform, operation_count),
+            (pca_xp.nn.PCA.from_estimator(pca), 2),
+        ):
+            assert len(count_operations(partial(function, rows)).operations) == count
             torch.testing.assert_close(function(rows).flatten(0, -2), expected, atol=1e-4, rtol=0)
 
 

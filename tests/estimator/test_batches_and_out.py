@@ -38,13 +38,13 @@ ITERABLES = {
 def test_fit_takes_an_iterable_of_batches(name):
     pca = PCA(3).fit(X[:20] * 2).fit(ITERABLES[name]())
     assert pca.n_samples_ == IncrementalPCA(3).fit(ITERABLES[name]()).n_samples_seen_ == len(X)
-    assert_accuracy_guarantee(pca, X, stream=True)
+    assert_accuracy_guarantee(pca, X)
 
 
 def test_a_fit_of_batches_stays_in_their_library_and_can_continue(xp):
     pca = PCA(3).fit(map(xp.asarray, SHARDS[:3])).partial_fit(xp.asarray(SHARDS[3]))
     assert xp.owns(pca.components_)
-    assert_accuracy_guarantee(pca, X, stream=True)
+    assert_accuracy_guarantee(pca, X)
 
 
 def test_lists_of_rows_and_batched_lists_are_arrays():

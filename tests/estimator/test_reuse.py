@@ -56,7 +56,7 @@ def test_a_saved_stream_resumes(xp, dtype, split_index, tmp_path):
     resumed = pca_xp.load(tmp_path / "stream", like=first).partial_fit(rest)
     assert xp.owns(resumed.components_)
     assert (resumed.n_samples_, to_numpy(resumed.components_).dtype) == (200, dtype)
-    assert_accuracy_guarantee(resumed, x, stream=True)
+    assert_accuracy_guarantee(resumed, x)
 
 
 def test_saved_moments_merge(xp, tmp_path):
@@ -65,7 +65,7 @@ def test_saved_moments_merge(xp, tmp_path):
         pca_xp.moments(rows).save(tmp_path / str(index))
     total = sum(pca_xp.load_moments(path, like=xp.asarray(X)) for path in tmp_path.iterdir())
     assert xp.owns(total.mean)
-    assert_accuracy_guarantee(PCA().fit(total), x, stream=True)
+    assert_accuracy_guarantee(PCA().fit(total), x)
 
 
 def test_each_loader_rejects_the_other_format(tmp_path):

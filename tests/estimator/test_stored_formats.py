@@ -99,7 +99,7 @@ def test_old_state_dicts_load_and_keep_their_keys(name, options):
     layer, state = pca_xp.nn.PCA(5, 2, **options), torch.load(DIRECTORY / f"{name}-state.pt")
     layer.load_state_dict(state)
     assert_same_scores(layer(TENSOR), name)
-    assert set(layer.state_dict()) == {*state, "resolved"}
+    assert set(layer.state_dict()) == {*state, "resolved"} - {"folded_bias"}
 
 
 def test_an_old_pickled_layer_resumes():
@@ -137,8 +137,8 @@ def test_newer_versions_are_rejected():
         PCA().__setstate__({**PCA().__getstate__(), "version": 2})
     layer = pca_xp.nn.PCA(5, 2).fit(TENSOR)
     state = layer.state_dict()
-    state._metadata[""]["version"] = 3
-    with pytest.raises(RuntimeError, match=r"version 3.*Upgrade"):
+    state._metadata[""]["version"] = 4
+    with pytest.raises(RuntimeError, match=r"version 4.*Upgrade"):
         layer.load_state_dict(state)
 
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from pca_xp import PCA
 from tests.support.accuracy import SOLVERS, assert_accuracy_guarantee
-from tests.support.entry_points import ENTRY_POINTS, STREAM_ENTRY_POINTS
+from tests.support.entry_points import ENTRY_POINTS
 from tests.support.libraries import to_numpy
 from tests.support.matrices import make_matrix_with_spectrum, make_six_column_matrix
 
@@ -63,7 +63,6 @@ def test_accuracy_guarantee_holds_for_each_entry_point(name, entry_point, standa
         ENTRY_POINTS[entry_point](x, standardize=standardize),
         x,
         x,
-        stream=entry_point in STREAM_ENTRY_POINTS,
     )
 
 

@@ -49,7 +49,7 @@ def test_streams_and_moments_have_the_same_fallback(xp, monkeypatch):
     break_function(monkeypatch, xp, "eigh", "raises")
     for pca in PCA(3).fit(pca_xp.moments(xp.asarray(X))), PCA(3).partial_fit(xp.asarray(X)):
         assert pca.svd_solver_ == "full"
-        assert_accuracy_guarantee(pca, X, stream=True)
+        assert_accuracy_guarantee(pca, X)
 
 
 def test_the_error_names_every_solver_that_failed(monkeypatch):

@@ -108,7 +108,7 @@ def test_any_split_of_a_stream_equals_one_fit(problem, split_indices, use_moment
     else:
         for batch in batches:
             pca.partial_fit(batch)
-    assert_accuracy_guarantee(pca, x, x, stream=True)
+    assert_accuracy_guarantee(pca, x, x)
 
 
 @property_settings

@@ -15,7 +15,7 @@ from tests.support.accuracy import (
     assert_accuracy_guarantee,
     center_exactly,
 )
-from tests.support.entry_points import ENTRY_POINTS, STREAM_ENTRY_POINTS
+from tests.support.entry_points import ENTRY_POINTS
 from tests.support.libraries import open_library, to_numpy
 
 torch = pytest.importorskip("torch")
@@ -69,7 +69,7 @@ def count_separable_columns(x, center):
     return rows.shape[1] if len(x) > rows.shape[1] and values[-1] > 0.01 * values[0] else None
 
 
-def assert_scores_correct(pca, x, given, is_stream):
+def assert_scores_correct(pca, x, given):
     scores = to_numpy(pca.transform(given))
     assert np.isfinite(scores).all()
     is_rounded = x.itemsize == 2 or abs(scores).max() < np.finfo(scores.dtype).tiny * 1e3
@@ -78,7 +78,7 @@ def assert_scores_correct(pca, x, given, is_stream):
     ).any():  # the tolerance of the scores of equal rows would be 0
         is_rounded = True
         assert float(abs(scores).max()) < 1e-9
-    assert_accuracy_guarantee(pca, x, None if pca.whiten or is_rounded else given, stream=is_stream)
+    assert_accuracy_guarantee(pca, x, None if pca.whiten or is_rounded else given)
     if pca.whiten and (rank := count_separable_columns(x, pca.center)) is not None:
         expected = np.diag(np.arange(pca.n_components_) < rank)
         covariance = scores.astype(np.float64).T @ scores / (len(x) - 1)
@@ -105,7 +105,7 @@ def test_finite_input_gives_a_correct_result_or_a_range_error(dtype):
         given = open_library("torch").asarray(x) if name == "torch" else x
         try:
             pca = ENTRY_POINTS.get(name, ENTRY_POINTS["fit"])(given, **options)
-            assert_scores_correct(pca, x, given, name in STREAM_ENTRY_POINTS)
+            assert_scores_correct(pca, x, given)
         except ValueError as error:
             refusals.append(str(error))
         except AssertionError as error:

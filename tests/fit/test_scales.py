@@ -84,7 +84,7 @@ def test_graded_columns_are_whitened_on_each_backend(xp, dtype, is_stream):
     pca = pca.partial_fit(given) if is_stream else pca.fit(given)
     assert xp.owns(pca.components_)
     assert_whitened(pca.transform(given), [1, 1, 1, 1])
-    assert_accuracy_guarantee(pca, x, stream=is_stream)
+    assert_accuracy_guarantee(pca, x)
 
 
 @pytest.mark.parametrize("name", ["fit", "stream", "sparse", "dask"])
@@ -133,7 +133,7 @@ def test_float32_near_overflow_is_whitened(fit):
 def test_a_stream_accepts_the_lowest_float32_value(xp):
     x = np.vstack([X, np.full((2, 4), -3.4e38)]).astype("f4")
     pca = PCA(1).partial_fit(xp.asarray(x[:200])).partial_fit(xp.asarray(x[200:]))
-    assert_accuracy_guarantee(pca, x, stream=True)
+    assert_accuracy_guarantee(pca, x)
 
 
 def test_a_stream_rejects_overflowing_rows_and_stays_readable(xp):
@@ -141,7 +141,7 @@ def test_a_stream_rejects_overflowing_rows_and_stays_readable(xp):
     for sign in 1, -1:
         with pytest.raises(ValueError, match="Divide X by a large number"):
             pca.partial_fit(xp.asarray(np.full((3, 4), sign * 1.7e308)))
-    assert_accuracy_guarantee(pca, X, stream=True)
+    assert_accuracy_guarantee(pca, X)
     with pytest.raises(ValueError, match="overflow"):
         pca_xp.moments(np.full((3, 4), 1.7e308)) + pca_xp.moments(np.full((3, 4), -1.7e308))
 
@@ -200,7 +200,7 @@ def test_constant_columns_do_not_depend_on_the_batches():
 @pytest.mark.parametrize("fit", [ENTRY_POINTS[name] for name in ("fit", "dask", "sparse")])
 def test_uncentered_wide_data_at_the_limit_of_float32(fit):
     x = np.hstack([np.full((7, 6), -3.4e38), X[:7] * 1e37]).astype("f4")
-    assert_accuracy_guarantee(fit(x, n_components=2, center=False), x, stream=True)
+    assert_accuracy_guarantee(fit(x, n_components=2, center=False), x)
 
 
 @each_entry_point

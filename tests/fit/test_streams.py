@@ -3,6 +3,7 @@
 import dataclasses
 import pickle
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ def test_batches_of_any_size_equal_one_fit(xp, dtype, options):
     assert xp.owns(pca.components_)
     assert to_numpy(pca.components_).dtype == dtype
     assert pca.n_samples_ == WEIGHTS.sum()
-    assert_accuracy_guarantee(pca, x, xp.asarray(x), weights=WEIGHTS, stream=True)
+    assert_accuracy_guarantee(pca, x, xp.asarray(x), weights=WEIGHTS)
 
 
 def test_partial_fit_accepts_mixed_libraries_and_dtypes(xp):
@@ -39,7 +40,7 @@ def test_partial_fit_accepts_mixed_libraries_and_dtypes(xp):
     for rows, convert in zip(np.array_split(x, 4), converters, strict=True):
         pca.partial_fit(convert(rows))
     assert pca.components_.dtype == np.float64
-    assert_accuracy_guarantee(pca, x, stream=True)
+    assert_accuracy_guarantee(pca, x)
 
 
 def test_partial_fit_copies_rows_from_reused_buffer():
@@ -48,7 +49,7 @@ def test_partial_fit_copies_rows_from_reused_buffer():
         for buffer[0] in X:
             pca.partial_fit(buffer)
     assert pca.n_components_ == PCA(0.999).fit(X).n_components_
-    assert_accuracy_guarantee(pca, np.tile(X, (3, 1)), stream=True)
+    assert_accuracy_guarantee(pca, np.tile(X, (3, 1)))
 
 
 def test_partial_fit_defers_decomposition_until_first_use(monkeypatch):
@@ -58,7 +59,7 @@ def test_partial_fit_defers_decomposition_until_first_use(monkeypatch):
     assert not calls
     first_results = pca.components_, pca.transform(X)
     assert len(calls) == 1
-    assert_accuracy_guarantee(pca.partial_fit(X[300:]), X, stream=True)
+    assert_accuracy_guarantee(pca.partial_fit(X[300:]), X)
     assert_array_equal(first_results[0], PCA(3).partial_fit(X[:300]).components_)
 
 
@@ -70,13 +71,13 @@ def test_invalid_batch_leaves_stream_unchanged(xp, batch, message):
     pca = PCA(3).partial_fit(xp.asarray(X[:100]))
     with pytest.raises(ValueError, match=message):
         pca.partial_fit(xp.asarray(batch))
-    assert_accuracy_guarantee(pca.partial_fit(xp.asarray(X[100:])), X, stream=True)
+    assert_accuracy_guarantee(pca.partial_fit(xp.asarray(X[100:])), X)
 
 
 def test_stream_resumes_after_pickling(xp):
     pca = PCA(3).fit(pca_xp.moments(xp.asarray(X[:100]))).partial_fit(xp.asarray(X[100:110]))
     resumed = pickle.loads(pickle.dumps(pca)).partial_fit(xp.asarray(X[110:]))
-    assert_accuracy_guarantee(resumed, X, stream=True)
+    assert_accuracy_guarantee(resumed, X)
 
 
 def test_partial_fit_rejects_covariance_larger_than_memory():
@@ -168,3 +169,59 @@ def test_a_long_stream_multiplies_in_float32_while_that_is_accurate(library_name
             pca.partial_fit(library.asarray(batch))
         assert pca.fit_report_.attempts[-1].dtype == dtype
         assert_accuracy_guarantee(pca, batch, weights=np.full(2000, 8))
+
+
+TINY_COMPONENT = make_matrix_with_spectrum(900, 3, [1, 1e-4, 1e-8], offset=0.01)
+
+
+def assert_tiny_component(pca, x=TINY_COMPONENT):
+    assert_allclose(to_numpy(pca.singular_values_), PCA().fit(x).singular_values_, rtol=1e-6)
+    scores = to_numpy(pca.set_params(whiten=True).transform(x))
+    assert_allclose(scores.std(axis=0, ddof=1), 1, rtol=1e-5)
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_a_float64_stream_keeps_a_tiny_component(xp):
+    batches = [xp.asarray(batch) for batch in np.split(TINY_COMPONENT, [1, 3, 450])]
+    assert_tiny_component(PCA().fit(batches))
+    assert_tiny_component(PCA().fit(sum(map(pca_xp.moments, batches))))
+    assert_tiny_component(pca_xp.IncrementalPCA().fit(xp.asarray(TINY_COMPONENT)))
+
+
+def test_a_stored_stream_keeps_a_tiny_component(tmp_path):
+    first, second = np.split(TINY_COMPONENT, 2)
+    stream, moments = PCA(1).partial_fit(first), pca_xp.moments(first)
+    stream.save(tmp_path / "stream", resumable=True), moments.save(tmp_path / "moments")
+    for loaded in pca_xp.load(tmp_path / "stream"), pickle.loads(pickle.dumps(stream)):
+        assert_tiny_component(loaded.set_params(n_components=None).partial_fit(second))
+    for loaded in pca_xp.load_moments(tmp_path / "moments"), pickle.loads(pickle.dumps(moments)):
+        assert_allclose(loaded.covariance, np.cov(first.T), rtol=1e-12)
+        assert_tiny_component(PCA().fit(loaded + pca_xp.moments(second)))
+
+
+def test_later_rows_that_dominate_do_not_erase_earlier_components():
+    rng = np.random.default_rng(0)
+    x = np.r_[rng.standard_normal((300, 3)), 1e8 * rng.standard_normal((300, 1)) * [1, 2, 3]]
+    assert_tiny_component(PCA().fit(pca_xp.moments(x[:300]) + pca_xp.moments(x[300:])), x)
+    pca = PCA().partial_fit(x[:300])
+    assert pca.n_samples_ == 300
+    assert_tiny_component(pca.partial_fit(x[300:]), x)
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_an_ordinary_stream_needs_no_qr_and_few_tests():
+    x = np.c_[make_matrix_with_spectrum(20_000, 30) * np.logspace(0, 9, 30), np.ones(20_000)]
+    with (
+        mock.patch.object(np.linalg, "qr", side_effect=AssertionError),
+        mock.patch.object(np.linalg, "cholesky", wraps=np.linalg.cholesky) as cholesky,
+    ):
+        pca = PCA(3, svd_solver="covariance_eigh").fit(np.split(x, 200))
+    assert 1 <= cholesky.call_count <= 3
+    assert_accuracy_guarantee(pca, x)
+
+
+def test_a_pickle_of_few_rows_does_not_contain_them():
+    x = np.r_[X[:3] - X[:3].mean(axis=0), np.zeros((1, 12))]
+    stored = pickle.loads(pickle.dumps(PCA(2).partial_fit(x))).__getstate__()
+    factor = stored["fit"]["stream"]["statistics"]["factor"]
+    assert_array_equal(factor, np.triu(factor))

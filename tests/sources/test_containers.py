@@ -99,7 +99,7 @@ def make_table(kind):
 def test_each_table_gives_the_fit_of_its_matrix(kind):
     table = make_table(kind)
     assert_accuracy_guarantee(PCA().fit(table), X, table)
-    assert_accuracy_guarantee(PCA().partial_fit(table), X, stream=True)
+    assert_accuracy_guarantee(PCA().partial_fit(table), X)
 
 
 def test_errors_name_invalid_list_and_object_columns():

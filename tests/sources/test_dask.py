@@ -94,9 +94,7 @@ def test_each_method_accepts_dask_arrays():
     reconstructed = pca.inverse_transform(pca.transform(x_dask))
     assert_allclose(reconstructed.compute(), pca.inverse_transform(pca.transform(TALL)))
     assert_allclose(pca_xp.moments(x_dask).covariance, np.cov(TALL.T))
-    assert_accuracy_guarantee(
-        PCA(3).partial_fit(x_dask[:450]).partial_fit(x_dask[450:]), TALL, stream=True
-    )
+    assert_accuracy_guarantee(PCA(3).partial_fit(x_dask[:450]).partial_fit(x_dask[450:]), TALL)
 
 
 @pytest.fixture

@@ -184,7 +184,7 @@ def test_a_stream_stays_on_the_host_in_results_and_in_pickles(device, tmp_path):
     for resumed in pca, pickle.loads(pickled), pca_xp.load(tmp_path / "model"):
         resumed.set_params(device=device).partial_fit(X[1500:])
         assert type(resumed.components_) is np.ndarray
-        assert_accuracy_guarantee(resumed, X, X, stream=True)
+        assert_accuracy_guarantee(resumed, X, X)
 
 
 def test_a_saved_model_does_not_need_the_device(device, tmp_path):

@@ -10,7 +10,6 @@ from tests.support.libraries import to_numpy
 
 TOLERANCES = {"float32": (1e-4, 5e-6), "float64": (1e-9, 1e-12)}
 RESOLUTIONS = {"float16": 2.0**-11, "float32": 2.0**-22, "float64": 2.0**-49}
-STREAM_FLOOR = 1e-7
 SOLVERS = ["auto", *SOLVER_NAMES]
 _TINY = np.finfo(float).tiny
 
@@ -73,7 +72,7 @@ def compute_clause_ratios(data, spectrum, singular_values, components, rtol, flo
     return {clause: float(errors.max()) for clause, errors in ratios.items()}
 
 
-def compute_error_ratios(pca, x, *, weights=None, stream=False, scores=None, index=()):
+def compute_error_ratios(pca, x, *, weights=None, scores=None, index=()):
     """Return each clause's largest error over its tolerance. `index` selects from a batch."""
     components = to_numpy(pca.components_)[index]
     # A float32 fit whose results are outside the range of float32 has float64 components.
@@ -81,8 +80,8 @@ def compute_error_ratios(pca, x, *, weights=None, stream=False, scores=None, ind
         np.asarray(x).dtype == np.float32 and scores is not None and to_numpy(scores).itemsize == 4
     )
     rtol, floor = TOLERANCES["float32" if is_promoted else components.dtype.name]
-    if stream:
-        floor = max(floor, STREAM_FLOOR)
+    if np.asarray(x).dtype == np.float32:  # a stream that is promoted has no factor of its rows
+        floor = max(floor, min(pca._model.floor, 1e-7))
     components, actual = (
         components.astype(np.float64),
         to_numpy(pca.singular_values_)[index].astype(np.float64),

@@ -76,4 +76,3 @@ ENTRY_POINTS = {
     "layer": fit_through_layer,
     "command": fit_through_command,
 }
-STREAM_ENTRY_POINTS = {"stream", "moments", "layer"}

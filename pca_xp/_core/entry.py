@@ -1,0 +1,42 @@
+"""What every public call is wrapped in."""
+
+import contextvars
+import functools
+import sys
+from collections.abc import Callable
+from types import FunctionType
+
+
+def entry_point[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    """Run `function` outside `torch.compile`, and in a copy of the caller's context.
+
+    A fit branches on values, so a compiler must not trace it. The copy keeps an interrupt from
+    leaving a context variable changed, such as NumPy's error state.
+    """
+
+    def run_in_context(*arguments: P.args, **options: P.kwargs) -> R:
+        return contextvars.copy_context().run(function, *arguments, **options)
+
+    eager_variants: list[Callable[P, R]] = []
+
+    @functools.wraps(function)
+    def call_function(*arguments: P.args, **options: P.kwargs) -> R:
+        if "torch._dynamo" not in sys.modules:  # importing the compiler here would take a second
+            return run_in_context(*arguments, **options)
+        if not eager_variants:
+            eager_variants.append(sys.modules["torch"].compiler.disable(run_in_context))
+        return eager_variants[0](*arguments, **options)
+
+    return call_function
+
+
+def wrap_public_members[T: type](cls: T) -> T:
+    """Make each public method and property that `cls` defines an `entry_point`."""
+    for name, member in list(vars(cls).items()):
+        if name.startswith("_"):
+            continue
+        if isinstance(member, property) and member.fget:
+            setattr(cls, name, member.getter(entry_point(member.fget)))
+        elif isinstance(member, FunctionType):
+            setattr(cls, name, entry_point(member))
+    return cls
