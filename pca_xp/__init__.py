@@ -9,7 +9,7 @@ from pca_xp._estimator.incremental import IncrementalPCA
 from pca_xp._estimator.moments import Moments, load_moments, moments
 from pca_xp._estimator.pca import PCA, load
 from pca_xp._estimator.rotation import RotatedComponents
-from pca_xp._model.outlier_limits import OutlierLimits
+from pca_xp._fit.outlier_limits import OutlierLimits
 
 __all__ = [
     "PCA",

@@ -122,6 +122,7 @@ def test_an_exported_layer_ignores_autocast():
         assert_close(exported(X), layer(X), atol=1e-5, rtol=0)
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler hides it, unless it raises
 def test_partial_fit_works_in_a_hook_of_a_compiled_model(set_block_bytes):
     set_block_bytes(1 << 11)  # so that the buffered rows are multiplied inside the hook
     model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU())

@@ -75,9 +75,6 @@ class JaxBackend(Backend):
     def is_traced(self, x: Array) -> bool:
         return isinstance(x, jax.core.Tracer)
 
-    def expose_array(self, x: Array) -> Array:
-        return x
-
     def to_host(self, x: Array) -> HostArray:
         if self.is_traced(x):
             raise TypeError(

@@ -1,5 +1,6 @@
 """Input checks, each with an error that names the value, the cause and the remedy."""
 
+import os
 from collections.abc import Buffer, Sequence
 from typing import Any
 
@@ -17,11 +18,16 @@ def convert_to_dense(x: Any, name: str) -> Array:
     """Return an array unchanged, and a list or a NumPy subclass as a plain NumPy array."""
     if is_array(x) and not isinstance(x, np.ndarray):
         return x
+    if isinstance(x, str | os.PathLike):
+        raise TypeError(
+            f"{name} is the text or path {str(x)[:80]!r}, not data. Read the file first, for example "
+            "with numpy.load(path, mmap_mode='r') or pandas.read_csv(path)."
+        )
     if not (isinstance(x, Sequence) or hasattr(x, "__array__") or _is_buffer_or_scalar(x)):
         kind = f"{type(x).__module__}.{type(x).__qualname__}".removeprefix("builtins.")
         raise TypeError(
             f"{name} is of type {kind}, which is not a supported container. Convert it to an "
-            "array, a SciPy sparse matrix or a data frame; for batches, call partial_fit on each."
+            "array, a SciPy sparse matrix or a data frame."
         )
     if isinstance(x, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in x):
         x = np.ma.array(x)  # `asarray` would drop the masks of the rows
@@ -38,7 +44,7 @@ def convert_to_dense(x: Any, name: str) -> Array:
     except (TypeError, ValueError) as error:
         raise type(error)(
             f"{name} cannot be converted to a numeric array ({error}). Pass rows of equal length "
-            "that contain only numbers; for batches, call partial_fit on each."
+            "that contain only numbers; for batches, pass a list of arrays to fit."
         ) from error
 
 

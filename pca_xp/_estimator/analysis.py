@@ -15,16 +15,22 @@ from pca_xp._data.dispatch import create_source, is_dask_array
 from pca_xp._data.local import LocalSource
 from pca_xp._data.local_dispatch import create_local_source
 from pca_xp._data.source import Source
-from pca_xp._data.validation import convert_to_dense, validate_real_dtype, validate_shape
+from pca_xp._data.validation import (
+    convert_to_dense,
+    validate_real_dtype,
+    validate_shape,
+    validate_weights,
+)
+from pca_xp._estimator.arguments import create_options
 from pca_xp._estimator.base import BaseEstimator
 from pca_xp._estimator.dataframes import FeatureNames
 from pca_xp._estimator.frame_values import extract_values_and_names
 from pca_xp._estimator.rotation import RotatedComponents
 from pca_xp._estimator.tables import create_feature_table, format_component_names
+from pca_xp._fit.outlier_limits import OutlierLimits, compute_outlier_limits
 from pca_xp._model import interpretation
-from pca_xp._model.incomplete import fill_missing, is_sparse
+from pca_xp._model.incomplete import exclude_empty_rows, fill_missing, is_sparse
 from pca_xp._model.model import Model, get_resolved_mask
-from pca_xp._model.outlier_limits import OutlierLimits, compute_outlier_limits
 from pca_xp._model.transforms import apply_transform
 
 _TABLE_KINDS = "loadings", "correlations", "contributions"
@@ -83,13 +89,15 @@ class AnalysisMethods(BaseEstimator):
         values = self._apply_rowwise(interpretation.compute_cos2, *self._extract_values(X))
         return self._format_output(values, lambda: format_component_names(values.shape[-1]), X)
 
-    def correlate_features(self, X: Any, other: Any) -> Any:
+    def correlate_features(self, X: Any, other: Any, *, sample_weight: Any = None) -> Any:
         """Return the correlations (m, k) of the columns of `other` with the scores of `X`.
 
         `other` has the shape (n, m) or (n,), and the rows of `X` in the same order. After
-        `missing="impute"`, each of its columns is correlated over its observed rows.
+        `missing="impute"`, each of its columns is correlated over its observed rows. After a weighted
+        fit, `sample_weight` is required.
         """
         model = self._get_unbatched_model("correlate_features")
+        self._validate_weights_given(sample_weight, "correlate_features")
         columns, names = _create_supplementary_source(other, allows_missing=self._is_imputing)
         scores = self._apply_rowwise(_compute_scores, *self._extract_values(X))
         scores = scores.compute() if is_dask_array(scores) else scores
@@ -99,7 +107,9 @@ class AnalysisMethods(BaseEstimator):
         with backend.enforce_full_precision():
             if not backend.xp.all(backend.xp.isfinite(scores)):
                 raise ValueError("X contains infinity or NaN. Drop such rows.")
-            values = interpretation.correlate_columns(scores, columns)
+            if sample_weight is not None:
+                sample_weight = validate_weights(sample_weight, backend, (scores.shape[0],))
+            values = interpretation.correlate_columns(scores, columns, sample_weight)
             is_resolved = get_resolved_mask(model.host_vectors, model.floor)
             values = values * backend.from_host(is_resolved, values.dtype)
             values = backend.cast(values, backend.get_working_dtype(scores.dtype))
@@ -108,10 +118,14 @@ class AnalysisMethods(BaseEstimator):
         names = names or tuple(f"x{i}" for i in range(columns.shape[1]))
         return create_feature_table(values, names, output_format)
 
-    def compute_outlier_limits(self, X: Any, alpha: float = 0.05) -> OutlierLimits:
+    def compute_outlier_limits(
+        self, X: Any, alpha: float = 0.05, *, sample_weight: Any = None
+    ) -> OutlierLimits:
         """Return the `hotelling_t2` and `reconstruction_error` that `alpha` of the rows exceed.
 
-        The limits assume Gaussian data. `X`, (n, d), is the training data or other typical rows.
+        The limits assume Gaussian data. `X`, (n, d), is the training data, parts of which are fitted
+        again to find the limits for new rows, or else typical held-out rows. After a weighted fit,
+        `sample_weight` is required.
         """
         model = self._get_unbatched_model("compute_outlier_limits")
         if not (isinstance(alpha, numbers.Real) and 0 < float(alpha) < 1):
@@ -120,10 +134,21 @@ class AnalysisMethods(BaseEstimator):
         source = create_source(values)
         validate_shape(source.known_shape, "The X of compute_outlier_limits")
         self._get_state().validate_columns(source, names)
+        self._validate_weights_given(sample_weight, "compute_outlier_limits")
+        options = create_options({**self._get_parameters(), **self._get_state().parameters})
         with source.backend.enforce_full_precision():
             completed = fill_missing(model, source) if self._is_imputing else source
+            if is_imputed := completed is not source:
+                sample_weight = exclude_empty_rows(source, sample_weight)
             return compute_outlier_limits(
-                model, completed, float(alpha), is_imputed=completed is not source
+                model, completed, sample_weight, options, float(alpha), is_imputed=is_imputed
+            )
+
+    def _validate_weights_given(self, sample_weight: Any, method_name: str) -> None:
+        if sample_weight is None and self._get_state().is_weighted:
+            raise ValueError(
+                f"This PCA was fitted with sample_weight, so {method_name} requires it too. Pass "
+                "the weights of the rows of X, or ones for rows that count equally."
             )
 
     def create_feature_table(self, kind: str = "loadings") -> Any:

@@ -26,13 +26,17 @@ def create_options(parameters: Mapping[str, Any]) -> Options:
     return validate_parameters(parameters, SOLVER_NAMES)
 
 
-def create_training_source(values: Any, *, is_batched: bool = False) -> Source:
+def create_training_source(
+    values: Any, *, is_batched: bool = False, is_stream: bool = False
+) -> Source:
     source = prepare_for_fit(create_source(values))
     shape = source.known_shape
     if len(shape) > 2 and not is_batched:
+        alternative = "" if is_stream else " To fit each matrix separately, pass batched=True."
         raise ValueError(
-            f"X has the shape {shape}, but one PCA takes rows and columns. Either pool the "
-            f"rows with X.reshape(-1, {shape[-1]}), or fit each matrix with batched=True."
+            f"X has the shape {shape}, but one PCA takes rows and columns. If the last axis has the "
+            f"features, pass X.reshape(-1, {shape[-1]}). If the first axis has the samples, as in a "
+            f"series of images or fields, pass X.reshape(len(X), -1).{alternative}"
         )
     if is_batched and not isinstance(source, DenseSource):
         raise ValueError(

@@ -28,7 +28,10 @@ class FitState:
         model: Model | None = None,
         accumulator: StatisticsAccumulator | None = None,
         parameters: Mapping[str, Any] | None = None,
+        *,
+        is_weighted: bool = False,
     ) -> None:
+        self.is_weighted = is_weighted  # whether any rows had a `sample_weight`
         self.feature_count, self.feature_names = feature_count, feature_names
         self.model, self.accumulator = model, accumulator
         self.parameters = parameters or {}  # of the fit; `set_params` may change the estimator's
@@ -90,4 +93,5 @@ def add_batch(
         source = transfer_source(source.detach_gradients(), backend)
     with source.backend.enforce_full_precision():
         accumulator = accumulator.add_batch(attach_sample_weight(source, sample_weight), options)
-    return FitState(feature_count, feature_names, accumulator=accumulator)
+    is_weighted = sample_weight is not None or (state is not None and state.is_weighted)
+    return FitState(feature_count, feature_names, accumulator=accumulator, is_weighted=is_weighted)

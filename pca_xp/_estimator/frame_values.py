@@ -2,6 +2,7 @@
 
 import numbers
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,9 @@ def extract_values_and_names(x: Any, *, allows_missing: bool = False) -> tuple[A
     if allows_missing and np.ma.is_masked(x):
         return x.astype(np.result_type(x.dtype, np.float32)).filled(np.nan), None
     if not hasattr(type(x), "columns"):
-        return x, None
+        return x, _get_coordinate_names(x)
+    if (arrow := sys.modules.get("pyarrow")) and isinstance(x, arrow.RecordBatch):
+        x = arrow.Table.from_batches([x])
     if (frames := sys.modules.get("dask.dataframe")) and isinstance(x, frames.DataFrame):
         return _extract_dask_frame(x)
     nw = import_optional_dependency("narwhals", "frames")
@@ -30,12 +33,17 @@ def extract_values_and_names(x: Any, *, allows_missing: bool = False) -> tuple[A
             "Polars or Arrow table, or pass it to partial_fit in batches."
         )
     schema = table.schema
-    names = tuple(name if isinstance(name, str) else NonStringLabel(name) for name in schema)
+    names = _convert_labels(schema)
     if not len(table):  # whose columns may have no dtype yet
         return np.empty((0, len(names)), np.float32), names
     dtypes = set(schema.values())
     is_numeric = all(dtype.is_numeric() or dtype == nw.Boolean for dtype in dtypes)
-    if is_numeric and len(dtypes) == 1 and (values := table.to_numpy()).dtype != object:
+    # A library converts integers with nulls to float64, and may lack a conversion for 128 bits.
+    is_rounded = dtypes & {nw.Int64, nw.UInt64} and any(table.null_count().row(0))
+    is_uniform = (
+        is_numeric and len(dtypes) == 1 and not (is_rounded or dtypes & {nw.Int128, nw.UInt128})
+    )
+    if is_uniform and (values := table.to_numpy()).dtype != object:
         return values, names
     if not is_numeric and _is_sparse_frame(x):
         return x.sparse.to_coo(), names
@@ -45,6 +53,18 @@ def extract_values_and_names(x: Any, *, allows_missing: bool = False) -> tuple[A
             f"These columns are not numeric: {format_names(invalid)}. Drop them, or encode them."
         )
     return _join_columns(columns, names)  # type: ignore[arg-type]
+
+
+def _get_coordinate_names(x: Any) -> FeatureNames:
+    """Return the labels of the last axis of an xarray, if it has any."""
+    xarray = sys.modules.get("xarray")
+    if not (xarray and isinstance(x, xarray.DataArray) and x.ndim > 1 and x.dims[-1] in x.indexes):
+        return None
+    return _convert_labels(x.indexes[x.dims[-1]].tolist())
+
+
+def _convert_labels(labels: Iterable[Any]) -> tuple[str, ...]:
+    return tuple(label if isinstance(label, str) else NonStringLabel(label) for label in labels)
 
 
 def _is_sparse_frame(x: Any) -> bool:
@@ -68,8 +88,8 @@ def _convert_column(nw: Any, column: Any) -> HostArray | None:
     """Return the values, with a second axis for lists; None if they are not numbers."""
     dtype = column.dtype
     if dtype.is_numeric() or dtype == nw.Boolean:
-        if dtype in (nw.Int64, nw.UInt64) and not column.null_count():
-            return column.to_numpy()  # nanosecond timestamps would round in float64
+        if dtype in (nw.Int64, nw.UInt64, nw.Int128, nw.UInt128):
+            return _convert_long_integers(nw, column)
         is_short = dtype in (nw.Float32, nw.Boolean, nw.Int8, nw.UInt8, nw.Int16, nw.UInt16)
         return column.cast(nw.Float32 if is_short else nw.Float64).to_numpy()
     if dtype not in (nw.List, nw.Array, nw.Object, nw.Unknown):
@@ -80,6 +100,20 @@ def _convert_column(nw: Any, column: Any) -> HostArray | None:
     if values.dtype == object and all(isinstance(v, numbers.Number) for v in values.flat):
         values = values.astype(np.float64)
     return values if values.dtype.kind in "biuf" and values.ndim <= 2 else None
+
+
+def _convert_long_integers(nw: Any, column: Any) -> HostArray:
+    """Return values that keep every digit of a nanosecond timestamp. A null becomes NaN."""
+    is_null, present = column.is_null().to_numpy(), column.fill_null(0)
+    if column.dtype in (nw.Int128, nw.UInt128):  # which NumPy lacks
+        values = np.array(present.to_list(), np.longdouble)
+    elif not is_null.any():
+        return column.to_numpy()
+    else:
+        values = present.to_numpy().astype(np.longdouble)
+    values = values if abs(values).max() >= 2**53 else values.astype(np.float64)
+    values[is_null] = np.nan
+    return values
 
 
 def _convert_objects(values: HostArray, is_null: HostArray, name: Any) -> HostArray:

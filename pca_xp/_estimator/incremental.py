@@ -32,6 +32,7 @@ class IncrementalPCA(PCA):
     """
 
     _output_prefix = "incrementalpca"
+    _accepts_variance_ratio = False
 
     def __init__(
         self,

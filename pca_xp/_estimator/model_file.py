@@ -33,11 +33,12 @@ class ModelFile(NamedTuple):
     parameters: dict[str, Any]
     feature_names: FeatureNames
     accumulator: StatisticsAccumulator | None = None
+    is_weighted: bool = False
 
 
 def write_model_file(path: PathLike, contents: ModelFile) -> None:
-    model, parameters, feature_names, accumulator = contents
-    details: dict[str, Any] = {"parameters": parameters}
+    model, parameters, feature_names, accumulator, is_weighted = contents
+    details: dict[str, Any] = {"parameters": parameters, "weighted": is_weighted}
     if model is None:
         assert accumulator is not None
         tensors = encode_stream(accumulator)
@@ -58,14 +59,16 @@ def write_model_file(path: PathLike, contents: ModelFile) -> None:
 
 def read_model_file(path: PathLike, backend: Backend) -> ModelFile:
     def decode_contents(tensors: Tensors, names: FeatureNames, details: Any) -> ModelFile:
-        parameters = dict(details["parameters"])
+        parameters, is_weighted = dict(details["parameters"]), details.get("weighted", False)
         if "stream_counts" in tensors:
             accumulator = decode_stream(tensors, backend, create_options(parameters))
             validate_name_count(names, accumulator.get_statistics().feature_count)
-            return ModelFile(None, parameters, names, accumulator)
+            return ModelFile(None, parameters, names, accumulator, is_weighted)
         model = _decode_model(tensors, details)
         validate_name_count(names, model.feature_count)
-        return ModelFile(model, serialization.describe_fit(model, parameters), names)
+        return ModelFile(
+            model, serialization.describe_fit(model, parameters), names, None, is_weighted
+        )
 
     contents = read_tensor_file(path, _FORMAT, decode_contents)
     if (model := contents.model) is None:

@@ -136,7 +136,7 @@ def moments(x: Any, sample_weight: Any = None) -> Moments:
            [ 8., 16.]])
     """
     values, feature_names = extract_values_and_names(x)
-    source = create_training_source(values)
+    source = create_training_source(values, is_stream=True)
     validate_stream_memory(source.backend, source.known_shape[-1])
     with source.backend.enforce_full_precision():
         source = attach_sample_weight(source, sample_weight)

@@ -99,6 +99,8 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
     array([-4.472,  0.   ,  4.472])
     """
 
+    _accepts_variance_ratio = True
+
     def __init__(
         self,
         n_components: int | float | str | None = None,
@@ -181,7 +183,7 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
         return scores
 
     def truncate_components(self, n_components: int | float) -> Self:
-        """Return a new estimator, equal to a fit with this count or variance ratio.
+        """Return a new estimator, with the leading components for this count or variance ratio.
 
         It reads no data, so it keeps any imputation and cannot continue a stream. Raises ValueError
         if the result would need more components than this fit has.
@@ -189,10 +191,19 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
         state = self._get_state()
         model = state.get_model()
         count = select_truncated_count(model, validate_n_components(n_components))
+        if not self._accepts_variance_ratio:
+            n_components = count
         truncated = self._copy_parameters().set_params(n_components=n_components)
         parameters = {**state.parameters, "n_components": n_components}
         model = model.truncate_components(count)
-        state = FitState(state.feature_count, state.feature_names, model, None, parameters)
+        state = FitState(
+            state.feature_count,
+            state.feature_names,
+            model,
+            None,
+            parameters,
+            is_weighted=state.is_weighted,
+        )
         return truncated._set_state(state)  # noqa: SLF001
 
     def save(self, path: PathLike, *, resumable: bool = False) -> None:
@@ -208,7 +219,9 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
                 "Fit it with partial_fit, or pass resumable=False."
             )
         model, accumulator = (None, state.accumulator) if resumable else (state.get_model(), None)
-        write_model_file(path, ModelFile(model, parameters, state.feature_names, accumulator))
+        write_model_file(
+            path, ModelFile(model, parameters, state.feature_names, accumulator, state.is_weighted)
+        )
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -234,7 +247,16 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
         backend = select_backend(parameters["device"], source)
         model = fit_on_backend(source, sample_weight, options, backend)
         parameters = _select_fit_parameters(parameters)
-        return self._set_state(FitState(source.known_shape[-1], names, model, None, parameters))
+        return self._set_state(
+            FitState(
+                source.known_shape[-1],
+                names,
+                model,
+                None,
+                parameters,
+                is_weighted=sample_weight is not None,
+            )
+        )
 
     def _is_stream(self, x: Any) -> bool:
         """With `batched=True`, a list of matrices is one array of three axes."""
@@ -257,7 +279,11 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
 
     def _add_batch(self, state: FitState | None, x: Any, sample_weight: Any) -> FitState:
         parameters, (values, names) = self._get_parameters(), extract_values_and_names(x)
-        options, source = create_options(parameters), create_training_source(values)
+        options = create_options(parameters)
+        validate_stream_options(
+            options
+        )  # before the shape of the batch, whose remedy may not apply
+        source = create_training_source(values, is_stream=True)
         backend = select_backend(parameters["device"], source)
         state = add_batch(state, source, options, names, sample_weight, backend)
         state.parameters = _select_fit_parameters(parameters)
@@ -292,11 +318,14 @@ def set_fit_state(pca: PCA, state: FitState) -> PCA:
 
 def create_estimator(contents: ModelFile) -> PCA:
     pca = PCA().set_params(**contents.parameters)
-    model, _, feature_names, accumulator = contents
+    model, _, feature_names, accumulator, is_weighted = contents
     feature_count = model.feature_count if model else accumulator.get_statistics().feature_count  # type: ignore[union-attr]
     parameters = _select_fit_parameters(vars(pca))
     return set_fit_state(
-        pca, FitState(feature_count, feature_names, model, accumulator, parameters)
+        pca,
+        FitState(
+            feature_count, feature_names, model, accumulator, parameters, is_weighted=is_weighted
+        ),
     )
 
 

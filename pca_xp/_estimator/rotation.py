@@ -16,10 +16,19 @@ from pca_xp._data.source import Source
 from pca_xp._estimator.base import BaseEstimator
 from pca_xp._estimator.tables import create_feature_table, format_component_names
 from pca_xp._fit.postprocessing import normalize_signs
-from pca_xp._model.interpretation import compute_rounding_norm
+from pca_xp._model.interpretation import (
+    compute_rounding_norm,
+    find_varying_columns,
+    get_loading_error,
+    get_scaled_column_norms,
+)
 from pca_xp._model.model import Model, get_resolved_mask
 from pca_xp._model.ranges import compute_deviations, widen_for_squares
-from pca_xp._model.rotation import compute_promax_rotation, compute_varimax_rotation
+from pca_xp._model.rotation import (
+    compute_promax_rotation,
+    compute_varimax_rotation,
+    validate_rotation,
+)
 from pca_xp._model.transforms import apply_transform
 
 _ROTATIONS = {"varimax": compute_varimax_rotation, "promax": compute_promax_rotation}
@@ -43,11 +52,12 @@ class RotatedComponents:
         self._estimator = object.__new__(type(estimator))
         vars(self._estimator).update(vars(estimator))
         loadings = _read_relative_loadings(self._model)
-        # Normalizing would give the rounding errors of a constant column the weight of a feature.
-        min_norm = compute_rounding_norm(self._model) / self._model.host_vectors.singular_values[0]
-        is_varying = np.linalg.norm(loadings, axis=1) > min_norm
-        matrix = _ROTATIONS[method](loadings[is_varying], normalize=normalize)
+        tolerance = get_tolerance(self._model.backend.get_bits(self._model.dtype))
+        rotate = _ROTATIONS[method]
+        is_loaded = _find_loaded_features(self._model, loadings)
+        matrix = rotate(loadings[is_loaded], normalize=normalize)
         self._matrix, self._relative_variances = _order_columns(self._model, loadings, matrix)
+        validate_rotation(self._matrix, self._relative_variances, tolerance.rtol)
 
     def __repr__(self) -> str:
         return f"RotatedComponents(method={self.method!r}, n_components={len(self._matrix)})"
@@ -128,12 +138,25 @@ def _read_relative_loadings(model: Model) -> HostArray:
     vectors = model.host_vectors
     rank = int(get_resolved_mask(vectors, model.floor).sum())
     if rank < model.component_count:
+        remedy = f"Fit with n_components <= {rank}" if rank else "Fit data that vary"
         raise ValueError(
             f"Only {rank} of the {model.component_count} components have a nonzero variance, and "
-            f"a rotation would mix in the others. Fit with n_components <= {rank}."
+            f"a rotation would mix in the others. {remedy}."
         )
     components = model.backend.to_host(model.components).astype(np.float64)
     return components.T * (vectors.singular_values / vectors.singular_values[0])
+
+
+def _find_loaded_features(model: Model, loadings: HostArray) -> HostArray:
+    """Exclude the features whose loadings are rounding errors, which normalizing would magnify."""
+    lengths, largest = np.linalg.norm(loadings, axis=1), model.host_vectors.singular_values[0]
+    if model.annotations.column_norms is None:  # as in a file of release 0.1.0
+        return lengths > compute_rounding_norm(model) / largest
+    min_lengths = model.floor * get_scaled_column_norms(model) / largest + 8 * get_loading_error(
+        model
+    )
+    is_centered = model.annotations.column_means is None
+    return (lengths > min_lengths) & (find_varying_columns(model) | (not is_centered))
 
 
 def _compute_score_correlations(matrix: HostArray) -> HostArray:

@@ -147,6 +147,7 @@ def encode_fit_state(state: FitState | None) -> State | None:
         "model": state.model and _encode_model(state.model),
         "stream": state.accumulator and _encode_accumulator(state.accumulator),
         "parameters": dict(state.parameters),
+        "weighted": state.is_weighted,
     }
 
 
@@ -159,6 +160,7 @@ def decode_fit_state(state: State | None) -> FitState | None:
         state["model"] and _decode_model(state["model"]),
         state["stream"] and _decode_accumulator(state["stream"]),
         state["parameters"],
+        is_weighted=state.get("weighted", False),  # which 0.2.0 lacks
     )
 
 

@@ -16,6 +16,7 @@ from pca_xp._data.source import Source
 from pca_xp._fit.imputation_iteration import impute_iteratively
 from pca_xp._fit.parallel_analysis import fit_with_parallel_analysis
 from pca_xp._fit.pipeline import fit_source
+from pca_xp._model.incomplete import exclude_empty_rows
 from pca_xp._model.model import Model
 
 # The warm-started basis has this many vectors beyond k, so that it follows the data closely.
@@ -26,6 +27,8 @@ _MAX_LISTED_COLUMNS = 8
 def fit_incomplete_data(source: Source, options: Options) -> Model:
     """Return the ordinary fit of `source` completed by regularized iterative PCA."""
     source = _validate_source(source, options)
+    if (weights := exclude_empty_rows(source, source.weights)) is not source.weights:
+        source = source.attach_weights(weights)
     backend, feature_count = source.backend, source.shape[-1]
     row_count = source.positive_weight_row_count
     max_count = min(row_count - 2, feature_count - 1)
@@ -37,6 +40,7 @@ def fit_incomplete_data(source: Source, options: Options) -> Model:
     count, thresholds = options.n_components, None
     if not isinstance(count, int):
         observed = source.map_blocks(backend.xp.isfinite, feature_count, 1)
+        observed = observed[backend.xp.any(observed, axis=-1)]
         selection = fit_with_parallel_analysis(filled, options, observed)
         count = min(selection.component_count, max_count)
         thresholds = selection.annotations.parallel_variances

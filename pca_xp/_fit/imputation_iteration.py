@@ -129,6 +129,7 @@ class _Iteration:
             estimate.singular_values[None, :],
             np.full((1, 1), estimate.discarded_norm),
             self._start,
+            follows_missmda=True,
         )
         loadings, penalty = (backend.from_host(array, dtype) for array in ridge[:2])
         return (

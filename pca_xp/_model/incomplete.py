@@ -13,12 +13,13 @@ import operator
 from typing import Any
 
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array, Block, Preprocessing, preprocess
+from pca_xp._backends.preprocessing import Array, Block, DType, Preprocessing, preprocess
 from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.dense import DenseSource
 from pca_xp._data.dispatch import create_source, is_row_count_known
 from pca_xp._data.local import LocalSource
 from pca_xp._data.source import Source
+from pca_xp._data.validation import validate_weights
 from pca_xp._model.model import Model
 from pca_xp._model.ridge import MIN_CHUNK_LENGTH, RidgeModel, RowSolutions, regress_rows
 
@@ -31,10 +32,13 @@ def create_ridge_model(
     singular_values: Array,
     discarded_norm: Array,
     fit: Model,
+    *,
+    follows_missmda: bool,
 ) -> RidgeModel:
     """Return the regression in units of the first singular value. Each vector is a row.
 
-    `fit` gives only the weight sum and the precision.
+    `fit` gives only the weight sum and the precision. For wide data, missMDA's penalty is d/(n − 1)
+    times the variance of the noise, which stabilizes a fit but would shrink the scores of a row.
     """
     (k, d), n = components.shape, fit.weight_sum
     floor = fit.floor if fit.resolved is None else get_tolerance(64).floor
@@ -44,7 +48,7 @@ def create_ridge_model(
     penalty = xp.min(xp.where(squares > floor**2, squares, 1.0), axis=-1, keepdims=True)
     if k < min(d, n - 1):
         # missMDA's estimate. It is capped by the next eigenvalue, which these two terms bound.
-        factor = n * d / (min(d, n - 1) * (n - 1 - k) * (d - k))
+        factor = n / ((n - 1 - k) * (d - k)) * (max(d / (n - 1), 1) if follows_missmda else 1)
         penalty = xp.minimum(penalty, min(factor, 1.0) * discarded)
     # On data of a rank below k, τ tends to 0, and the further components would fit rounding errors.
     column_squares = squares @ components**2
@@ -66,7 +70,8 @@ def complete_centered_rows(
     xp, dtype = backend.xp, ridge.loadings.dtype
     is_observed = xp.isfinite(values)
     # Replaced before any arithmetic, because NaN would reach the gradients.
-    values = xp.where(is_observed, backend.cast(values, dtype), preprocessing.mean_high)
+    values = values if _is_wider(backend, values, dtype) else backend.cast(values, dtype)
+    values = xp.where(is_observed, values, preprocessing.mean_high)
     observed = backend.cast(is_observed, dtype)
     centered = preprocess(backend, Block(values), preprocessing)
     centered *= observed
@@ -87,8 +92,30 @@ def _fill_rows(
     rows, _ = complete_centered_rows(backend, values, preprocessing, ridge)
     if preprocessing.scale is not None:
         rows = rows * preprocessing.scale
-    rows = (rows + preprocessing.mean_low) + preprocessing.mean_high
+    rows = rows + preprocessing.mean_low
+    rows = backend.cast(rows, values.dtype) if _is_wider(backend, values, rows.dtype) else rows
+    rows = rows + preprocessing.mean_high
     return backend.xp.where(is_missing, backend.cast(rows, values.dtype), values)
+
+
+def _is_wider(backend: Backend, values: Array, dtype: DType) -> bool:
+    """Return whether `values` are long doubles, as 64-bit integers with nulls become."""
+    return backend.get_bits(values.dtype) > backend.get_bits(dtype)
+
+
+def exclude_empty_rows(source: Source, sample_weight: Any) -> Any:
+    """Return the weights with 0 for each row without an observed value, which is no sample."""
+    backend, xp = source.backend, source.backend.xp
+
+    def find_in_chunk(chunk: LocalSource) -> list[Array]:
+        return chunk.reduce_blocks(lambda b: [xp.all(xp.isnan(b.values), axis=-1)], operator.iadd)
+
+    is_empty = xp.concat(source.reduce_chunks(find_in_chunk, operator.iadd))
+    if not xp.any(is_empty):
+        return sample_weight
+    if sample_weight is None:
+        return backend.cast(~is_empty, backend.accumulation_dtype)
+    return xp.where(is_empty, 0.0, validate_weights(sample_weight, backend, is_empty.shape))
 
 
 def is_sparse(source: Source) -> bool:
@@ -129,7 +156,12 @@ def fill_missing(model: Model, source: Source) -> Source:
     backend = source.backend
     model = model.convert_arrays(backend, backend.accumulation_dtype)
     ridge = create_ridge_model(
-        backend.xp, model.components, model.singular_values, model.discarded_norm, model
+        backend.xp,
+        model.components,
+        model.singular_values,
+        model.discarded_norm,
+        model,
+        follows_missmda=False,
     )
     return create_source(fill_source(source, model.preprocessing, ridge))
 

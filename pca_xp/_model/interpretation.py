@@ -45,6 +45,23 @@ def compute_rounding_norm(model: Model) -> float:
     return model.floor * float(vectors.singular_values[vectors.resolved > 0].min())
 
 
+def get_loading_error(model: Model) -> float:
+    """Return the rounding error of an entry of a component."""
+    eps = model.backend.get_eps(model.dtype)
+    if model.solver_name not in _DIRECT_SOLVER_NAMES:
+        return eps
+    return eps * (_DIRECT_ERROR_FACTOR if model.host_vectors.resolved is None else 0)
+
+
+def find_varying_columns(model: Model) -> HostArray:
+    """Return which columns vary by more than their own rounding: (..., d)."""
+    vectors, means = model.host_vectors, model.annotations.column_means
+    assert model.annotations.column_norms is not None
+    mean = vectors.mean_high if means is None else means
+    deviations = model.annotations.column_norms / np.sqrt(model.weight_sum)
+    return deviations > model.backend.get_eps(model.dtype) / 2 * abs(mean)
+
+
 def compute_correlations(model: Model) -> Array:
     """Return the correlation of each column of the training data with each score: (..., d, k)."""
     backend, vectors, means = model.backend, model.host_vectors, model.annotations.column_means
@@ -55,13 +72,11 @@ def compute_correlations(model: Model) -> Array:
     mean = mean if vectors.scale is None else mean / vectors.scale
     mean_norms = (mean * np.sqrt(model.weight_sum))[..., None] / unit
     is_resolved = get_resolved_mask(vectors, model.floor)[..., None, :]
-    is_defined = (norms > eps / 2 * abs(mean_norms)) & is_resolved
+    is_defined = find_varying_columns(model)[..., None] & is_resolved
 
     components = backend.to_host(model.components).astype(np.float64).mT
     score_norms = vectors.singular_values[..., None, :] / unit
-    products, errors = components * score_norms**2, eps * score_norms**2
-    if model.solver_name in _DIRECT_SOLVER_NAMES:
-        errors = errors * (_DIRECT_ERROR_FACTOR if vectors.resolved is None else 0)
+    products, errors = components * score_norms**2, get_loading_error(model) * score_norms**2
     if means is not None:  # the fit has the second moments about zero
         score_means = mean_norms.mT @ components
         products = products - mean_norms * score_means
@@ -93,36 +108,41 @@ def compute_cos2(model: Model, source: Source) -> Array:
     return map_rows(model, source, map_block, model.component_count, source.dtype)
 
 
-def correlate_columns(scores: Array, other: LocalSource) -> Array:
+def correlate_columns(scores: Array, other: LocalSource, weights: Array | None) -> Array:
     """Return the correlations (m, k) of the columns of `other`, each over its finite entries."""
     backend = get_backend(scores)
     xp, dtype = backend.xp, backend.accumulation_dtype
     scores = backend.cast(scores, dtype)
-    scores = _normalize_columns(backend, scores, xp.isfinite(scores))
+    weights = xp.ones_like(scores[:, :1]) if weights is None else weights[:, None]
+    scores = _normalize_columns(backend, scores, weights)
 
     def correlate_block(block: Block) -> list[Array]:
         values = backend.transfer_array(block.values, other.backend, dtype)
-        is_observed = xp.isfinite(values)
-        columns = _normalize_columns(backend, values, is_observed).mT
-        observed = backend.cast(is_observed, dtype).mT
-        counts = xp.clip(xp.sum(observed, axis=-1, keepdims=True), min=1.0)
-        score_squares = observed @ (scores * scores)
-        variations = score_squares - (observed @ scores) ** 2 / counts
-        squares = variations * backend.compute_squared_norms(columns)[:, None]
+        entry_weights = xp.where(xp.isfinite(values), weights, 0.0)
+        columns = _normalize_columns(backend, values, entry_weights).mT
+        entry_weights = entry_weights.mT
+        totals = xp.sum(entry_weights, axis=-1, keepdims=True)
+        score_squares = entry_weights @ (scores * scores)
+        variations = score_squares - (entry_weights @ scores) ** 2 / xp.where(
+            totals > 0, totals, 1.0
+        )
+        weighted = columns * entry_weights
+        squares = variations * backend.compute_row_products(weighted, columns)[:, None]
         is_defined = (squares > 0) & (variations > 100 * backend.get_eps(dtype) * score_squares)
-        correlations = (columns @ scores) / xp.sqrt(xp.where(is_defined, squares, 1.0))
+        correlations = (weighted @ scores) / xp.sqrt(xp.where(is_defined, squares, 1.0))
         return [xp.where(is_defined, xp.clip(correlations, -1.0, 1.0), 0.0)]
 
     return xp.concat(other.reduce_blocks(correlate_block, operator.iadd, Partition(True, 16)))
 
 
-def _normalize_columns(backend: Backend, values: Array, is_observed: Array) -> Array:
-    """Center the observed entries and scale them into [-1, 1]. Constant columns become 0."""
-    xp = backend.xp
-    minima = backend.detach(xp.min(xp.where(is_observed, values, np.inf), axis=0))
-    shifted = xp.where(is_observed, values - minima, 0.0)
+def _normalize_columns(backend: Backend, values: Array, weights: Array) -> Array:
+    """Center the entries of positive weight and scale them into [-1, 1]. All others become 0."""
+    xp, is_counted = backend.xp, weights > 0
+    minima = backend.detach(xp.min(xp.where(is_counted, values, np.inf), axis=0))
+    shifted = xp.where(is_counted, values - minima, 0.0)
     ranges = backend.detach(xp.max(shifted, axis=0))
     is_varying = ranges > 2 * backend.get_eps(values.dtype) * xp.abs(minima)
     shifted = shifted / xp.where(is_varying, ranges, np.inf)
-    counts = xp.clip(xp.sum(backend.cast(is_observed, values.dtype), axis=0), min=1.0)
-    return xp.where(is_observed, shifted - xp.sum(shifted, axis=0) / counts, 0.0)
+    totals = xp.sum(weights, axis=0)
+    means = xp.sum(shifted * weights, axis=0) / xp.where(totals > 0, totals, 1.0)
+    return xp.where(is_counted, shifted - means, 0.0)

@@ -8,6 +8,11 @@ MAX_ITERATIONS = 10_000
 _PROMAX_POWER = 4
 _MIN_RELATIVE_GAIN = 1e-5  # at which the polar iteration, which converges slowly, ends
 _ANGLE_TOLERANCE = 1e-9
+_MAX_INVERTIBLE_CONDITION = 1e8
+_DEPENDENCE_MESSAGE = (
+    "promax gives nearly dependent components for these loadings, which happens if the features "
+    "have different units. Fit with standardize=True or fewer components, or use varimax."
+)
 
 
 def compute_varimax_rotation(loadings: HostArray, *, normalize: bool) -> HostArray:
@@ -40,12 +45,18 @@ def compute_promax_rotation(loadings: HostArray, *, normalize: bool) -> HostArra
     relative = rotated / abs(rotated).max(axis=0)  # the scale of a target column has no effect
     fit = np.linalg.lstsq(rotated, np.sign(relative) * relative**_PROMAX_POWER)[0]
     fit /= np.linalg.norm(fit, axis=0)
-    if np.linalg.cond(fit) > 1e8:
-        raise np.linalg.LinAlgError(
-            "promax gives linearly dependent components for these loadings. "
-            "Fit with standardize=True or fewer components, or use varimax."
-        )
+    if np.linalg.cond(fit) > _MAX_INVERTIBLE_CONDITION:
+        raise np.linalg.LinAlgError(_DEPENDENCE_MESSAGE)
     return varimax @ fit * np.linalg.norm(np.linalg.inv(fit), axis=1)  # scores of unit variance
+
+
+def validate_rotation(matrix: HostArray, variances: HostArray, rtol: float) -> None:
+    """Reject an oblique rotation whose components are nearly dependent, and cancel each other.
+
+    The rotation amplifies the fit's relative error `rtol` by its squared condition number.
+    """
+    if np.linalg.cond(matrix) ** 2 * rtol > 1 or variances.max() > 1.5 * variances.sum():
+        raise np.linalg.LinAlgError(_DEPENDENCE_MESSAGE)
 
 
 def _center_squares(loadings: HostArray) -> HostArray:

@@ -7,7 +7,6 @@ import numpy as np
 
 from pca_xp._core.floating_point import HostArray
 from pca_xp._estimator.pca import PCA
-from pca_xp._model.outlier_limits import OutlierLimits
 from pca_xp.plot._arguments import (
     convert_labels,
     convert_to_numpy,
@@ -20,7 +19,8 @@ from pca_xp.plot._scatter import draw_scatter
 
 class RowDistances(NamedTuple):
     values: HostArray  # (n, 2): T² and the reconstruction error
-    limits: OutlierLimits
+    limits: tuple[float, float]  # for training rows if those are given, and otherwise for new rows
+    has_errors: bool  # False if the reconstruction errors are zero up to rounding
     outlier_indices: HostArray  # by descending ratio to a limit
     outlier_names: list[str]  # of the first of those
 
@@ -33,9 +33,12 @@ def outliers(
     alpha: float = 0.05,
     row_names: Sequence[Any] | None = None,
     top: int = 10,
+    sample_weight: Any = None,
     ax: Any = None,
 ) -> Any:
     """Plot `hotelling_t2` against `reconstruction_error` for `X`, (n, d), with their limits.
+
+    The limits are those for training rows if `X` is the training data, and otherwise for new rows.
 
     The `top` rows that are farthest beyond a limit are named by `row_names`, which default to the
     index of a pandas table, or the row numbers from 0. `labels` color the points as in `scores`.
@@ -43,16 +46,24 @@ def outliers(
     Raises ValueError as `compute_outlier_limits` does, if there is not one name and one label for
     each row, or if `top` < 0.
     """
-    distances = compute_row_distances(pca, X, alpha, row_names, top)
+    distances = compute_row_distances(pca, X, alpha, row_names, top, sample_weight)
     return draw_row_distances(distances, convert_labels(labels, len(distances.values)), top, ax)
 
 
 def compute_row_distances(
-    pca: PCA, x: Any, alpha: float, row_names: Sequence[Any] | None, top: int
+    pca: PCA,
+    x: Any,
+    alpha: float,
+    row_names: Sequence[Any] | None,
+    top: int,
+    sample_weight: Any = None,
 ) -> RowDistances:
     if top < 0:
         raise ValueError(f"top must be >= 0; got {top}.")
-    limits = pca.compute_outlier_limits(x, alpha)
+    found = pca.compute_outlier_limits(x, alpha, sample_weight=sample_weight)
+    limits = found.hotelling_t2, found.reconstruction_error
+    if found.is_training_data:
+        limits = found.training_hotelling_t2, found.training_reconstruction_error
     columns = pca.hotelling_t2(x), pca.reconstruction_error(x)
     values = np.stack([convert_to_numpy(column) for column in columns], axis=1, dtype=np.float64)
     if row_names is None:
@@ -61,32 +72,36 @@ def compute_row_distances(
         raise ValueError(
             f"Got {len(row_names)} row_names for {len(values)} rows. Pass one name for each row."
         )
-    divisors = limits.hotelling_t2, limits.reconstruction_error or np.inf
+    divisors = limits[0], limits[1] or np.inf
     ratios = (values / divisors).max(axis=1)
     indices = np.flatnonzero(ratios > 1)
     indices = indices[np.argsort(-ratios[indices], kind="stable")]
     by_position = getattr(row_names, "iloc", row_names)
-    return RowDistances(values, limits, indices, [str(by_position[int(i)]) for i in indices[:top]])
+    names = [str(by_position[int(i)]) for i in indices[:top]]
+    return RowDistances(values, limits, found.method != "rounding", indices, names)
 
 
 def draw_row_distances(
     distances: RowDistances, classes: HostArray | None, top: int, ax: Any
 ) -> Any:
-    ax, (values, limits, indices, names) = get_or_create_axes(ax), distances
+    ax, (values, (t2_limit, error_limit), has_errors, indices, names) = (
+        get_or_create_axes(ax),
+        distances,
+    )
     draw_scatter(ax, values[:, 0], values[:, 1], classes)
     style = {"color": "black", "linewidth": 0.8, "linestyle": "--"}
-    x_limit = 1.05 * max(values[:, 0].max(), limits.hotelling_t2)
-    y_limit = 1.05 * max(values[:, 1].max(), limits.reconstruction_error) or 1.0
-    ax.axvline(limits.hotelling_t2, **style)
-    ax.plot([0, x_limit], [limits.reconstruction_error] * 2, **style)
+    x_limit = 1.05 * max(values[:, 0].max(), t2_limit)
+    y_limit = 1.05 * max(values[:, 1].max(), error_limit) or 1.0
+    ax.axvline(t2_limit, **style)
+    ax.plot([0, x_limit], [error_limit] * 2, **style)
     names, points = [truncate_name(name) for name in names[:top]], values[indices[:top]]
     ax.scatter(*points.T, s=50, facecolors="none", edgecolors="black", linewidths=0.8)
     ranges = np.array([[0, x_limit / (1 - estimate_margin_fraction(ax, names))], [0, y_limit]])
-    if limits.method == "rounding":  # the points would be hidden by the axis
+    if not has_errors:  # the points would be hidden by the axis
         ranges[1, 0] = -0.1 * y_limit
     draw_name_column(ax, points, names, x_limit, ranges)
     ax.set(xlim=ranges[0], ylim=ranges[1])
     ax.set(xlabel="Hotelling's T²", ylabel="Reconstruction error")
-    if limits.method == "rounding":
+    if not has_errors:
         ax.set(ylabel="Reconstruction error (zero up to rounding)", yticks=[0])
     return ax

@@ -152,10 +152,10 @@ def _format_rotation(rotation: RotatedComponents, names: Sequence[str]) -> str:
 
 
 def _format_outliers(distances: RowDistances, alpha: float) -> str:
-    values, limits, indices, names = distances
+    values, (t2_limit, error_limit), _, indices, names = distances
     text = (
-        f"{len(indices):,} of {len(values):,} rows exceed a limit: {limits.hotelling_t2:.4g} for "
-        f"Hotelling's T², or {limits.reconstruction_error:.4g} for the reconstruction error. "
+        f"{len(indices):,} of {len(values):,} rows exceed a limit: {t2_limit:.4g} for "
+        f"Hotelling's T², or {error_limit:.4g} for the reconstruction error. "
         f"About {100 * alpha:g}% of Gaussian rows exceed each by chance."
     )
     if len(names) < len(indices):
