@@ -36,7 +36,11 @@ class Csr:
 
     def _build_matrix(self, row_starts: Array, column_indices: Array, values: Array) -> Any:
         shape = row_starts.shape[0] - 1, self.shape[1]
-        return type(self.matrix)((values, column_indices, row_starts), shape=shape)
+        if self.backend is not NUMPY_BACKEND:
+            return type(self.matrix)((values, column_indices, row_starts), shape=shape)
+        matrix = type(self.matrix)(shape, dtype=values.dtype)  # SciPy's constructor copies a view
+        matrix.indptr, matrix.indices, matrix.data = row_starts, column_indices, values
+        return matrix
 
     def select_rows(self, rows: slice) -> Self:
         starts = self.row_starts[rows.start : rows.stop + 1]
@@ -106,8 +110,13 @@ class TorchCsr(Csr):
                 "The sparse tensor requires grad, but only dense input is differentiable. "
                 "Pass x.detach() or x.to_dense()."
             )
+        if matrix.is_mkldnn or matrix.dense_dim():
+            raise ValueError(
+                f"X has the layout {matrix.layout} with dense axes. Pass X.to_dense()."
+            )
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            csr = cls(matrix.to_sparse_csr())
+            is_blocked = matrix.layout in (_get_torch().sparse_bsr, _get_torch().sparse_bsc)
+            csr = cls((matrix.to_sparse_coo() if is_blocked else matrix).to_sparse_csr())
         return cls.from_arrays(csr.row_starts, csr.column_indices, csr.values, csr.shape)
 
     @classmethod
@@ -148,7 +157,11 @@ class TorchCsr(Csr):
 
 
 def _create_csr_tensor(*arguments: Any) -> Any:
-    return sys.modules["torch"].sparse_csr_tensor(*arguments, check_invariants=False)
+    return _get_torch().sparse_csr_tensor(*arguments, check_invariants=False)
+
+
+def _get_torch() -> Any:
+    return sys.modules["torch"]
 
 
 def get_sparse_adapter(x: Any) -> tuple[type[Csr], Backend] | None:

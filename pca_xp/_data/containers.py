@@ -3,17 +3,19 @@
 import functools
 import math
 import sys
+import tempfile
 from typing import Any
 
 import numpy as np
 
 from pca_xp._backends.preprocessing import Array
 from pca_xp._backends.registry import get_backend, is_array
-from pca_xp._core.slicing import divide_rounding_up
+from pca_xp._core.slicing import divide_rounding_up, split_range
 from pca_xp._data.sliced import SlicedSource
 from pca_xp._data.validation import convert_to_dense, validate_shape
 
 _MAX_LOADED_BYTES = 1 << 22  # a smaller container is converted whole
+_MAX_BAND_BYTES = 1 << 25  # of one row of chunks that is read into memory
 
 
 def unwrap_labeled_array(x: Any) -> Any:
@@ -44,18 +46,60 @@ def create_row_source(x: Any) -> SlicedSource | None:
         return None
     if math.prod(shape) * x.dtype.itemsize <= _MAX_LOADED_BYTES:
         return None
-    encoding, inner_count = getattr(x, "encoding", {}), math.prod(shape[1:-1])
-    chunks = getattr(x, "chunks", None) or encoding.get("chunksizes") or encoding.get("chunks")
-    chunks = chunks if chunks and isinstance(chunks[0], int) else (1, 1)
+    reader = _StoredRows(x)
+    return SlicedSource(reader.read_block, reader.shape, reader.chunk_shape)
 
-    def read_block(rows: slice, columns: slice) -> Array:
-        first, stop = rows.start // inner_count, divide_rounding_up(rows.stop, inner_count)
-        block = convert_to_dense(x[first:stop, ..., columns], "X")
-        offset = first * inner_count
+
+class _StoredRows:
+    """A stored array as a matrix, read so that a pass over its rows decodes each chunk once."""
+
+    def __init__(self, array: Any) -> None:
+        self._array, self._inner_count = array, math.prod(array.shape[1:-1])
+        self.shape = array.shape[0] * self._inner_count, array.shape[-1]
+        chunks = _get_chunk_shape(array)
+        self.chunk_shape = chunks[0] * self._inner_count, chunks[-1]
+        self._band: tuple[slice, Array] | None = None
+
+    def read_block(self, rows: slice, columns: slice) -> Array:
+        (height, width), (row_count, column_count) = self.chunk_shape, self.shape
+        band_bytes = min(height, row_count) * column_count * self._array.dtype.itemsize
+        is_whole = columns.stop - columns.start == column_count
+        if band_bytes <= _MAX_BAND_BYTES or width >= column_count or not is_whole:
+            return self._read_directly(rows, columns)
+        parts = []
+        for start in range(rows.start - rows.start % height, rows.stop, height):
+            band = self._get_band(slice(start, min(start + height, row_count)))
+            parts.append(band[max(rows.start - start, 0) : rows.stop - start])
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _read_directly(self, rows: slice, columns: slice) -> Array:
+        count = self._inner_count
+        first, stop = rows.start // count, divide_rounding_up(rows.stop, count)
+        block = convert_to_dense(self._array[first:stop, ..., columns], "X")
+        offset = first * count
         return block.reshape(-1, block.shape[-1])[rows.start - offset : rows.stop - offset]
 
-    chunk_shape = chunks[0] * inner_count, chunks[-1]
-    return SlicedSource(read_block, (shape[0] * inner_count, shape[-1]), chunk_shape)
+    def _get_band(self, rows: slice) -> Array:
+        """Return one row of chunks, decoded into a temporary file because it may exceed memory."""
+        if self._band is None or self._band[0] != rows:
+            shape, dtype = (rows.stop - rows.start, self.shape[1]), self._array.dtype
+            with tempfile.TemporaryFile() as file:
+                width = self.chunk_shape[1]
+                step = width * max(_MAX_BAND_BYTES // (shape[0] * width * dtype.itemsize), 1)
+                for columns in split_range(shape[1], step):
+                    block = self._read_directly(rows, columns)
+                    file.write(np.ascontiguousarray(block.T, dtype).view(np.uint8))
+                file.flush()
+                self._band = rows, np.asarray(np.memmap(file, dtype, "r", shape=shape, order="F"))
+        return self._band[1]
+
+
+def _get_chunk_shape(x: Any) -> tuple[int, ...]:
+    if sizes := getattr(x, "read_chunk_sizes", None):  # Zarr, whose chunks may differ in size
+        return tuple(map(max, sizes))
+    if sizes := getattr(x, "encoding", {}).get("preferred_chunks"):  # xarray, in any axis order
+        return tuple(int(np.max(sizes.get(dimension, 1))) for dimension in x.dims)
+    return getattr(x, "chunks", None) or (1, 1)
 
 
 def _create_dataset_source(dataset: Any) -> SlicedSource:

@@ -32,6 +32,11 @@ class DaskSource:
     is_lazy = True
 
     def __init__(self, array: Any) -> None:
+        if not hasattr(array, "to_delayed"):
+            raise TypeError(
+                "X is a Dask array of the experimental array.query-planning, whose chunks cannot "
+                "be read separately. Disable that setting before importing dask.array."
+            )
         if math.isnan(array.shape[1]):
             array = array.copy().compute_chunk_sizes()
         self._array, self.weights = array, None
@@ -122,7 +127,7 @@ class DaskSource:
         if self._array.numblocks[whole_axis] == 1:
             return self._array
         self._resolve_chunk_sizes()
-        chunk_bytes = math.prod(self._array.chunksize) * self._array.dtype.itemsize
+        chunk_bytes = math.prod(map(max, self._array.chunks)) * self._array.dtype.itemsize
         max_bytes = max(chunk_bytes, 4 * self.backend.cost_model.block_bytes)
         return self._array.rechunk({split_axis: "auto", whole_axis: -1}, block_size_limit=max_bytes)
 

@@ -8,6 +8,7 @@ import operator
 from pca_xp._backends.base import Backend
 from pca_xp._backends.cost_model import SPARSE_ENTRY_COST, SPARSE_PAIR_COST
 from pca_xp._backends.csr import Csr
+from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.preprocessing import Array, DType, Preprocessing
 from pca_xp._backends.protocol import BlockKernels
 from pca_xp._core.slicing import split_range_evenly
@@ -23,8 +24,10 @@ class _RowPartitionedCsr:
 
     def __init__(self, matrix: Csr) -> None:
         self._backend = backend = matrix.backend
-        # Sparse products add their terms sequentially, which loses precision in float32.
-        matrix = matrix.astype(backend.accumulation_dtype)
+        # Sparse products add their terms sequentially, which loses precision in float32. SciPy
+        # converts each part when it multiplies it, so it needs no copy of the whole matrix.
+        if backend is not NUMPY_BACKEND:
+            matrix = matrix.astype(backend.accumulation_dtype)
         # Each part may produce a result with one row for each column.
         part_entry_count = max(backend.cost_model.block_bytes // 8, 16 * matrix.shape[1])
         part_count = matrix.values.shape[0] // part_entry_count

@@ -48,6 +48,13 @@ def convert_to_dense(x: Any, name: str) -> Array:
         ) from error
 
 
+def validate_not_nested(x: Any) -> None:
+    if getattr(x, "is_nested", None) is True:
+        raise TypeError(
+            "X is a nested tensor, whose matrices differ in length. Pass torch.cat(X.unbind())."
+        )
+
+
 def _is_buffer_or_scalar(x: Any) -> bool:
     return isinstance(x, Buffer) or hasattr(x, "__array_interface__") or np.isscalar(x)
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from pca_xp._backends.registry import is_array
+
 _ARRAY_ATTRIBUTES = "shape", "__array__", "__array_interface__", "columns"
 
 
@@ -10,7 +12,7 @@ def is_batch_iterable(x: Any) -> bool:
     """Return whether `x` yields matrices, like a generator or a list of shards. It reads none."""
     if isinstance(x, list | tuple):  # or else it is a matrix, given by its rows
         return bool(x) and len(getattr(_get_first_item(x[0]), "shape", ())) >= 2
-    if any(hasattr(x, name) for name in _ARRAY_ATTRIBUTES):
+    if is_array(x) or any(hasattr(x, name) for name in _ARRAY_ATTRIBUTES):
         return False
     return isinstance(x, Iterable) and not isinstance(x, Sequence | Mapping | set | frozenset)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from pca_xp._core.errors import import_optional_dependency
 from pca_xp._core.floating_point import HostArray
+from pca_xp._data.validation import validate_not_nested
 from pca_xp._estimator.dataframes import FeatureNames, NonStringLabel, format_names
 
 
@@ -17,6 +18,7 @@ def extract_values_and_names(x: Any, *, allows_missing: bool = False) -> tuple[A
 
     A null becomes NaN. With `allows_missing`, so does a masked cell.
     """
+    validate_not_nested(x)
     if allows_missing and np.ma.is_masked(x):
         return x.astype(np.result_type(x.dtype, np.float32)).filled(np.nan), None
     if not hasattr(type(x), "columns"):

@@ -12,6 +12,8 @@ class Transformer:
     """Parameters are the arguments of `__init__`, stored unchanged under their own names."""
 
     _output_format: str | None = None
+    # For each method, how a router passes `sample_weight` to it. A pytree requires a hashable form.
+    _weight_requests: tuple[tuple[str, bool | str | None], ...] = ()
 
     @classmethod
     def _get_defaults(cls) -> dict[str, Any]:
@@ -41,6 +43,39 @@ class Transformer:
             self._output_format = transform
         return self
 
+    def set_fit_request(self, *, sample_weight: bool | str | None) -> Self:
+        """Tell scikit-learn's metadata routing whether, or by which name, `fit` gets weights."""
+        return self._set_weight_request("fit", sample_weight)
+
+    def set_partial_fit_request(self, *, sample_weight: bool | str | None) -> Self:
+        """The same as `set_fit_request`, for `partial_fit`."""
+        return self._set_weight_request("partial_fit", sample_weight)
+
+    def get_metadata_routing(self) -> Any:
+        """Return the requests. A router raises for `sample_weight` that has none."""
+        from sklearn.utils.metadata_routing import MetadataRequest
+
+        request = MetadataRequest(owner=self)
+        for method, alias in {
+            "fit": None,
+            "partial_fit": None,
+            **dict(self._weight_requests),
+        }.items():
+            getattr(request, method).add_request(param="sample_weight", alias=alias)
+        return request
+
+    def _set_weight_request(self, method: str, alias: bool | str | None) -> Self:
+        if not (alias is None or isinstance(alias, bool) or str(alias).isidentifier()):
+            raise ValueError(f"sample_weight must be True, False, None or a name; got {alias!r}.")
+        sklearn = sys.modules.get("sklearn")
+        if not (sklearn and sklearn.get_config()["enable_metadata_routing"]):
+            raise RuntimeError(
+                f"set_{method}_request has no effect without metadata routing. First call "
+                "sklearn.set_config(enable_metadata_routing=True)."
+            )
+        self._weight_requests = tuple({**dict(self._weight_requests), method: alias}.items())
+        return self
+
     def _get_output_format(self) -> str:
         if self._output_format:
             return self._output_format
@@ -56,7 +91,9 @@ class Transformer:
 
     def __sklearn_clone__(self) -> Self:
         clone = type(self)(**copy.deepcopy(self.get_params()))
-        return clone.set_output(transform=self._output_format)
+        names = vars(self).keys() & {"_output_format", "_weight_requests"}
+        vars(clone).update({name: vars(self)[name] for name in names})
+        return clone
 
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import InputTags, Tags, TargetTags, TransformerTags

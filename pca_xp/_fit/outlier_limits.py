@@ -22,6 +22,7 @@ from pca_xp._data.source import Source
 from pca_xp._fit.pipeline import fit_source
 from pca_xp._model.interpretation import compute_rounding_norm
 from pca_xp._model.model import Model, get_resolved_mask
+from pca_xp._model.ranges import compute_deviations
 from pca_xp._model.transforms import whiten_scores
 
 _MAX_COVARIANCE_SIZE = 2048  # of the residuals; beyond it, the moments of the errors replace it
@@ -102,8 +103,9 @@ def compute_outlier_limits(
     # The normalized scores are orthonormal vectors in a random orientation, in this many dimensions.
     size = n - options.center
     share = scipy.special.betainccinv(k / 2, (size - k) / 2, alpha) if size > k else 1 + 1e-3
-    error_limits = [n, n]
+    error_limits, t2_limit = [n, n], _predict_limit(held_out.hotelling_t2, held_out.weights, alpha)
     if has_residuals:
+        t2_limit = max(t2_limit, _compute_noise_limit(model, k, held_out, unit, alpha))
         # Imputed entries have smaller residuals, so the rows do not share one covariance.
         is_too_large = min(model.feature_count, len(distances.errors)) > _MAX_COVARIANCE_SIZE
         moments = (
@@ -119,7 +121,7 @@ def compute_outlier_limits(
     if not math.isfinite(error_limit + training_error_limit):
         raise RangeError("The reconstruction errors of X overflow. Divide X by a large number.")
     return OutlierLimits(
-        hotelling_t2=_predict_limit(held_out.hotelling_t2, held_out.weights, alpha),
+        hotelling_t2=t2_limit,
         reconstruction_error=error_limit,
         method="moments" if has_residuals else "rounding",
         training_hotelling_t2=float(share * (n - 1) * size / n),
@@ -203,6 +205,21 @@ def _predict_limit(values: HostArray, weights: HostArray, alpha: float) -> float
     count, mean = len(roots), np.average(roots, weights=weights)
     variance = np.average((roots - mean) ** 2, weights=weights) * (count + 1) / (count - 1)
     return float((mean - scipy.special.stdtrit(count - 1, alpha) * math.sqrt(variance)) ** 3)
+
+
+def _compute_noise_limit(
+    model: Model, count: int, held_out: _Distances, unit: float, alpha: float
+) -> float:
+    """Return the limit of T² if new rows vary along each component only as in a discarded direction.
+
+    It is a lower bound. It matters for components of noise, whose held-out scores depend on each
+    other so strongly that their spread is often far too small.
+    """
+    errors = held_out.errors[held_out.weights > 0]
+    noise_variance = np.median(errors) / (model.feature_count - count)
+    means = noise_variance * (unit / compute_deviations(model)[:count]) ** 2
+    shares = means / (means.sum() or 1)
+    return means.sum() * _compute_pearson_limit(2 * sum(shares**2), 8 * sum(shares**3), alpha)
 
 
 def _compute_sample_moments(distances: _Distances) -> tuple[float, float]:

@@ -33,6 +33,9 @@ _DATA_BUDGET_FACTOR = 1.4
 _MAX_UNCOUNTED_FEATURES = 4096  # up to here, one pass without a row count is faster than two
 _MAX_OPTIONAL_SECONDS = 2.0  # of a graded solve that whitening does not require
 _MAX_ARPACK_DIRECT_SECONDS = 0.25
+# Sparse data have few components above their noise, and fewer once their columns are standardized.
+# An iteration then takes this many times as many steps as on a decaying spectrum, by `standardize`.
+_SPARSE_STEP_FACTORS = {False: 2.0, True: 5.0}
 _SHUFFLED_PASS_COUNT = 30  # what the passes by columns over lazy data cost, in ordinary passes
 
 
@@ -73,6 +76,7 @@ class _Request(NamedTuple):
     requires_float64: bool
     is_stream: bool
     rounds_float32: bool  # whether the library is set to round the operands of float32 products
+    step_factor: float  # of an iteration, relative to one on a decaying spectrum
 
 
 def create_plan(
@@ -117,6 +121,7 @@ def _create_request(
         *(backend, backend.cost_model, get_fast_kernels(backend), traits),
         *(options.n_components, options.svd_solver, requires_float64 or is_stream, is_stream),
         traits.bits == 32 and backend.get_product_dtype(backend.float32) != backend.float32,
+        _SPARSE_STEP_FACTORS[options.standardize] if traits.is_sparse else 1.0,
     )
 
 
@@ -292,7 +297,11 @@ def _create_strategy(request: _Request, solver: Solver, operand: Operand) -> Str
     byte_count += model.batched_eigh_workspace_bytes if traits.batch_size > 1 else 0
     return Strategy(
         *(solver, operand, kernels, is_transposed, None if traits.is_small else partition),
-        *(seconds, resources.seconds, traits.batch_size * byte_count),
+        *(
+            seconds,
+            resources.seconds * (request.step_factor if solver.is_iterative else 1),
+            traits.batch_size * byte_count,
+        ),
         resources.eigh_size,
     )
 

@@ -13,7 +13,7 @@ from pca_xp._core.errors import NonFiniteError
 from pca_xp._data.containers import create_row_source
 from pca_xp._data.dense import DenseSource, RowSubsetSource
 from pca_xp._data.source import Source
-from pca_xp._data.validation import convert_to_dense
+from pca_xp._data.validation import convert_to_dense, validate_not_nested
 from pca_xp._estimator.arguments import create_training_source
 from pca_xp._estimator.dataframes import FeatureNames
 from pca_xp._estimator.frame_values import extract_values_and_names
@@ -99,6 +99,7 @@ def open_rows(batch: Batch, dim: int, feature_count: int, *, is_stream: bool) ->
 def _extract_values(batch: Any) -> tuple[Any, FeatureNames]:
     if isinstance(batch, tuple | list) and batch:
         batch = batch[0]
+    validate_not_nested(batch)
     if not hasattr(batch, "shape"):
         raise TypeError(
             f"A batch is of type {type(batch).__name__}. Pass tensors, or tuples that begin with "

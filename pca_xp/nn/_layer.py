@@ -136,7 +136,10 @@ class PCA(MappingModule):
         a `process_group`, every rank gets the fit of the rows of all ranks.
         """
         process_group = None if _is_local(process_group) else process_group
-        is_tensor, whole = hasattr(data, "shape") and not extract, Batch(data, mask, sample_weight)
+        is_tensor, whole = (
+            (torch.is_tensor(data) or hasattr(data, "shape")) and not extract,
+            Batch(data, mask, sample_weight),
+        )
         if not is_tensor and (mask is not None or sample_weight is not None):
             raise ValueError(
                 "mask and sample_weight describe one tensor. For batches, pass a function "

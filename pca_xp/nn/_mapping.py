@@ -16,6 +16,7 @@ from pca_xp._backends.torch_guards import is_plain_tensor
 from pca_xp._core.locks import get_lock
 from pca_xp._data.dense import DenseSource
 from pca_xp._data.local import TransformVariants
+from pca_xp._data.validation import validate_not_nested
 from pca_xp._estimator import layer_state
 from pca_xp._model.diagnostics import subtract_reconstruction
 from pca_xp._model.transforms import apply_to_few_rows, select_shortcuts
@@ -40,6 +41,7 @@ class MappingModule(StatefulModule):
             if not isinstance(x, torch.Tensor) or x.is_complex():
                 kind = x.dtype if isinstance(x, torch.Tensor) else type(x).__name__
                 raise TypeError(f"The input is of type {kind}. Pass a tensor of real numbers.")
+            validate_not_nested(x)
             validate_feature_axis(x.shape, self.dim, length)
             own_dtype, is_last = self.components.dtype, self.dim in (-1, x.ndim - 1)
             result_dtype = x.dtype if x.is_floating_point() else own_dtype
@@ -64,7 +66,7 @@ class MappingModule(StatefulModule):
         is_ready = self._validated_count is self._buffers["n_samples"] and self._stream is None
         if not is_ready or self.dim != -1 or name == "residuals" or not isinstance(x, torch.Tensor):
             return None
-        backend = x.itemsize >= 4 and find_dense_backend(x)
+        backend = x.itemsize >= 4 and not x.is_nested and find_dense_backend(x)
         return apply_to_few_rows(backend, x, self._get_transform(name)) if backend else None
 
     def _trace_rows(self, rows: torch.Tensor, name: str, dtype: torch.dtype) -> torch.Tensor:

@@ -72,8 +72,49 @@ def test_imputation_matches_missmda_for_other_options(k, standardize):
 )
 def test_imputation_reaches_fixed_point_of_definition(shape, k, center, small_blocks):
     x = hide_entries(make_low_rank_matrix(*shape, 3))
-    completed = PCA(k, center=center, missing="impute").fit(x).impute_missing(x)
-    assert_allclose(completed, impute_by_definition(x, k, center=center), atol=1e-6)
+    pca, expected = (
+        PCA(k, center=center, missing="impute").fit(x),
+        impute_by_definition(x, k, center=center),
+    )
+    assert_allclose(pca.loadings_, PCA(k, center=center).fit(expected).loadings_, atol=1e-6)
+    if shape[0] > shape[1]:  # for wide data, the definition shrinks the rows too much
+        assert_allclose(pca.impute_missing(x), expected, atol=1e-6)
+
+
+def test_scores_of_sparsely_observed_wide_rows_do_not_shrink():
+    rng = np.random.default_rng(0)
+    frequencies = np.clip(rng.uniform(0.1, 0.9, 2000) + rng.normal(0, 0.1, (3, 2000)), 0.01, 0.99)
+    complete = rng.binomial(2, frequencies[np.arange(120) % 3]).astype(float)
+    x = np.r_[hide_entries(complete[:12], 0.9), complete[12:]]
+    pca = PCA(2, missing="impute").fit(x)
+    scores, expected = pca.transform(x[:12]), pca.transform(complete[:12])
+    assert 0.85 < np.vdot(scores, expected) / np.vdot(expected, expected) < 1.05
+
+
+def test_rows_without_an_observed_value_are_not_samples():
+    padded = np.r_[INCOMPLETE, np.full((25, 4), np.nan)]
+    pca, expected = create_estimator().fit(padded), create_estimator().fit(INCOMPLETE)
+    assert pca.n_samples_ == 50
+    assert_allclose(pca.explained_variance_, expected.explained_variance_, 1e-6)
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
+def test_long_integers_with_a_null_keep_their_digits(library):
+    nw, _ = pytest.importorskip("narwhals"), pytest.importorskip(library)
+    if np.finfo(np.longdouble).nmant < 63:
+        pytest.skip("long double is float64 on this platform")
+
+    def fit_with_offset(offset):
+        values = [None if i == 7 else offset + i for i in range(50)]
+        table = pytest.importorskip("pyarrow").table({"t": values, "u": ARRESTS[:, 0]})
+        if library == "pandas":
+            table = table.to_pandas(types_mapper=pytest.importorskip("pandas").ArrowDtype)
+        elif library == "polars":
+            table = nw.from_arrow(table, backend=library).to_native()
+        return PCA(1, missing="impute").fit(table).explained_variance_
+
+    # At 2⁶⁰ the estimate rounds by up to 1/16, and it lies less than 25 from the mean.
+    assert_allclose(fit_with_offset(2**60), fit_with_offset(0), atol=2 * 25 / 16 / 49)
 
 
 def test_many_components_agree_with_direct_row_solves(xp):
@@ -84,7 +125,9 @@ def test_many_components_agree_with_direct_row_solves(xp):
     pca = PCA(20, missing="impute").fit(xp.asarray(x))
     completed = pca.impute_missing(x)
     assert_allclose(completed[1], to_numpy(pca.mean_))
-    assert_allclose(to_numpy(pca.loadings_), PCA(20).fit(completed).loadings_, atol=1e-6)
+    assert_allclose(
+        to_numpy(pca.loadings_), PCA(20).fit(np.delete(completed, 1, 0)).loadings_, atol=1e-6
+    )
 
 
 def test_hidden_entry_error_is_below_that_of_statsmodels():

@@ -109,3 +109,15 @@ def test_rotation_labels_its_tables():
 def test_rotation_rejects_unsupported_fit(pca, x, method, message):
     with pytest.raises(ValueError, match=message):
         pca.fit(x).rotate_components(method)
+
+
+def test_varimax_keeps_small_columns_in_float32():
+    x = pytest.importorskip("sklearn.datasets").load_breast_cancer().data
+    single, double = (PCA(3).fit(x.astype(t)).rotate_components() for t in ("f4", "f8"))
+    assert_allclose(single.explained_variance_ratio_, double.explained_variance_ratio_, atol=1e-3)
+    assert_allclose(double.explained_variance_ratio_, [0.901, 0.096, 0.003], atol=1e-3)
+
+
+def test_promax_rejects_nearly_dependent_components(dtype):
+    with pytest.raises(ValueError, match="standardize=True"):
+        PCA(3).fit(WINE.astype(dtype)).rotate_components("promax")

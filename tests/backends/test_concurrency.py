@@ -1,7 +1,9 @@
 """Threads, forks and interrupts."""
 
 import _thread
+import itertools
 import multiprocessing
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -125,3 +127,32 @@ def test_keyboard_interrupt_cancels_fit_and_keeps_previous_fit():
     assert len(calls) < 10_000
     assert_array_equal(pca.transform(X), expected)
     assert get_blas_thread_counts() == original_counts
+
+
+def test_an_interrupt_in_any_call_of_partial_fit_leaves_no_lock_or_error_state():
+    x, error_state = np.random.default_rng(0).standard_normal((20, 4)), np.geterr()
+
+    def interrupt_call(pca, call_index):
+        call_indices = itertools.count()
+
+        def trace_call(frame, *_):
+            if next(call_indices) == call_index:
+                raise KeyboardInterrupt
+
+        original = sys.gettrace()
+        sys.settrace(trace_call)
+        try:
+            pca.partial_fit(x)
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(original)
+        return False
+
+    pca, call_index = PCA(2).partial_fit(x), 0
+    with ThreadPoolExecutor(1) as pool:
+        while interrupt_call(pca, call_index):
+            assert np.geterr() == error_state
+            assert pool.submit(pca.partial_fit, x).result(timeout=30).n_samples_ % 20 == 0
+            call_index += 1
+    assert call_index > 20

@@ -1,5 +1,7 @@
 """scikit-learn's protocol, and data frames."""
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -123,3 +125,44 @@ def test_mixed_frame_preserves_nanosecond_timestamps(library):
 def test_pandas_output_rejects_three_dimensional_scores():
     with pytest.raises(ValueError, match="cannot become a pandas table"):
         PCA(2).fit(WINE.data).set_output(transform="pandas").transform(np.ones((2, 2, 13)))
+
+
+def test_metadata_routing_passes_weights_only_on_request():
+    weights = np.arange(178) % 4
+
+    def fit_pipeline(pca):
+        classifier = LogisticRegression().set_fit_request(sample_weight=True)
+        return clone(make_pipeline(pca, classifier)).fit(
+            WINE.data, WINE.cultivar, sample_weight=weights
+        )[0]
+
+    with pytest.raises(RuntimeError, match="enable_metadata_routing"):
+        PCA().set_fit_request(sample_weight=True)
+    with sklearn.config_context(enable_metadata_routing=True):
+        with pytest.raises(ValueError, match=r"PCA\.set_fit_request"):
+            fit_pipeline(PCA(2, standardize=True))
+        for is_requested, expected in (True, weights.sum()), (False, 178):
+            pca = PCA(2, standardize=True).set_fit_request(sample_weight=is_requested)
+            assert fit_pipeline(pickle.loads(pickle.dumps(pca))).n_samples_ == expected
+
+
+def test_labeled_xarray_features_must_keep_their_order():
+    xarray = pytest.importorskip("xarray")
+    x = xarray.DataArray(WINE.data, {"feature": WINE.feature_names}, ("wine", "feature"))
+    pca = PCA(2).fit(x)
+    assert_allclose(pca.transform(x), pca.transform(WINE.data))
+    with pytest.raises(ValueError, match="in another order"):
+        pca.transform(x[:, ::-1])
+
+
+def test_record_batches_and_128_bit_integers_are_tables():
+    batches = pytest.importorskip("pyarrow").table(make_wine_frame("pyarrow")).to_batches(50)
+    assert_allclose(PCA(2).fit(batches).components_, PCA(2).fit(WINE.data).components_, atol=1e-9)
+    polars, values = pytest.importorskip("polars"), np.round(WINE.data).astype(int)
+    table = polars.DataFrame(values).cast(polars.Int128)
+    assert_allclose(PCA(2).fit_transform(table), PCA(2).fit_transform(values), atol=1e-9)
+
+
+def test_incremental_pca_truncates_to_a_variance_ratio():
+    truncated = pca_xp.IncrementalPCA(4).fit(WINE.data).truncate_components(0.5)
+    assert_allclose(truncated.transform(WINE.data), PCA(1).fit_transform(WINE.data), atol=1e-9)

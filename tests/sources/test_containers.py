@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 
 import pca_xp
 from pca_xp import PCA
+from pca_xp._data import containers
 from tests.support.accuracy import assert_accuracy_guarantee
 from tests.support.libraries import to_numpy
 from tests.support.matrices import make_matrix_with_spectrum
@@ -174,3 +175,54 @@ def test_a_stored_array_may_have_several_sample_axes(tmp_path, set_block_bytes):
     assert peak_bytes < 0.5 * x.nbytes
     assert_allclose(scores, PCA(2).fit(x[:500]).transform(x).reshape(600, 100, 2), atol=1e-12)
     assert_accuracy_guarantee(layer.to_estimator(), x)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_each_chunk_of_long_columns_is_decoded_once(is_transposed, monkeypatch, small_blocks):
+    zarr, xarray = pytest.importorskip("zarr"), pytest.importorskip("xarray")
+    monkeypatch.setattr(containers, "_MAX_BAND_BYTES", 1 << 20)
+    x, keys = make_matrix_with_spectrum(70_000, 10), []
+
+    class CountingStore(zarr.storage.MemoryStore):
+        async def get(self, key, *arguments, **options):
+            keys.append(key)
+            return await super().get(key, *arguments, **options)
+
+    store = CountingStore()
+    if is_transposed:
+        encoding = {"v": {"chunks": (1, 40_000)}}
+        xarray.DataArray(x.T, name="v").to_zarr(store, encoding=encoding, consolidated=False)
+        stored = xarray.open_zarr(store, chunks=None, consolidated=False).v.T
+    else:
+        stored = zarr.create_array(store, data=x, chunks=(40_000, 1))
+    keys.clear()
+    pca = PCA(2).fit(stored)
+    assert 20 <= sum("c/" in key for key in keys) <= 21  # one value shows the dtype
+    assert_accuracy_guarantee(pca, x)
+    assert_allclose(pca.transform(stored), pca.transform(x), atol=1e-12)
+
+
+def test_zarr_chunks_may_differ_in_size():
+    zarr, x = pytest.importorskip("zarr"), make_matrix_with_spectrum(30_000, 20)
+    with zarr.config.set({"array.rectilinear_chunks": True}):
+        stored = zarr.create_array(
+            {}, shape=x.shape, dtype=x.dtype, chunks=[[1000, 29_000], [5, 15]]
+        )
+        stored[:] = x
+        assert_accuracy_guarantee(PCA(2).fit(stored), x)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_tensors_of_other_layouts_are_fitted_or_rejected():
+    torch, x = pytest.importorskip("torch"), make_matrix_with_spectrum(40, 6)
+    tensor = torch.tensor(x)
+    for blocked in tensor.to_sparse_bsr((2, 2)), tensor.to_sparse_bsc((2, 2)):
+        assert_accuracy_guarantee(PCA(2).fit(blocked), x)
+    with pytest.raises(ValueError, match="to_dense"):
+        PCA(2).fit(tensor.to_sparse(1))
+    pca, layer = PCA(2).fit(tensor), pca_xp.nn.PCA(6, 2).fit(tensor)
+    for layout in torch.jagged, torch.strided:
+        nested = torch.nested.nested_tensor([tensor[:5], tensor[5:]], layout=layout)
+        for method in pca.fit, pca.transform, layer.fit, layer:
+            with pytest.raises(TypeError, match="nested tensor"):
+                method(nested)

@@ -101,3 +101,9 @@ def test_accuracy_guarantee_holds_for_null_component_with_large_mean():
     x[:, 0] = 1000 + (x[:, 0] > 0) * 6e-4
     pca = PCA(8, standardize=True, svd_solver="randomized")
     assert_accuracy_guarantee(pca.fit(scipy.sparse.csr_array(x)), x)
+
+
+def test_noise_in_few_columns_is_not_iterated_on():
+    x = scipy.sparse.random_array((10_000, 1000), density=0.09, dtype="f4", rng=0)
+    attempts = PCA(50, standardize=True).fit(x).fit_report_.attempts
+    assert {attempt.operand for attempt in attempts} == {"covariance"}
