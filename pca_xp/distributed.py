@@ -92,7 +92,9 @@ def _merge_moments(compute_local_moments: Callable[[], Moments], group: Any) -> 
     if any(_gather_objects(bits == 64 and not total.is_resolved, group)):
         # The sum has lost small components, which the factors of the ranks still have.
         host_moments = Moments(replace(local, backend=NUMPY_BACKEND))
-        total, _ = unwrap_moments(sum(_gather_objects(host_moments, group)))
+        total, _ = unwrap_moments(
+            functools.reduce(operator.add, _gather_objects(host_moments, group))
+        )
     return Moments(replace(total.move_scatter_matrix(backend), backend=backend), feature_names)
 
 

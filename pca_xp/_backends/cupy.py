@@ -17,8 +17,7 @@ from pca_xp._backends.base import Backend, CountSelector, use_product_dtype
 from pca_xp._backends.cuda import IS_TF32_FORCED
 from pca_xp._backends.cuda.cupy_ops import CuPyHalfOps, CuPyStreamOps
 from pca_xp._backends.cuda.eigh import call_gpu_eigh
-from pca_xp._backends.cuda.fused import create_tensor_core_kernels
-from pca_xp._backends.cuda.split import MIN_COMPUTE_CAPABILITY
+from pca_xp._backends.cuda.split import MIN_COMPUTE_CAPABILITY, SplitKernels
 from pca_xp._backends.numpy import inspect_numpy_dtype
 from pca_xp._backends.preprocessing import Array, DType
 from pca_xp._backends.protocol import BlockKernels
@@ -91,7 +90,7 @@ class CuPyBackend(Backend):
     def create_fast_kernels(self) -> Sequence[BlockKernels]:
         if cupy.cuda.runtime.is_hip or self._compute_capability < MIN_COMPUTE_CAPABILITY:
             return ()
-        return create_tensor_core_kernels(self, CuPyHalfOps(self.device))
+        return [SplitKernels(self, CuPyHalfOps())]
 
     def _inspect_dtype(self, dtype: DType) -> tuple[str, int]:
         return inspect_numpy_dtype(dtype)

@@ -133,7 +133,7 @@ def find_accelerator_backend(device_name: str, origin: Backend = NUMPY_BACKEND) 
 def _get_key(x: Array) -> tuple[type, Any]:
     device = getattr(x, "device", None)  # a JAX tracer has none
     # CuPy's devices are not hashable.
-    return type(x), device if type(device).__hash__ else device.id  # type: ignore[union-attr, truthy-function]
+    return type(x), device if type(device).__hash__ else device.id  # type: ignore[truthy-function]
 
 
 def _import_backend_class(library_name: str) -> type[Backend]:

@@ -1,6 +1,7 @@
 """PyTorch: full precision under autocast and TF32, autograd, and symmetric products."""
 
 import functools
+import importlib.util
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -16,8 +17,7 @@ from pca_xp._backends.base import Backend, CountSelector, compute_max_magnitude,
 from pca_xp._backends.cpu import onednn
 from pca_xp._backends.cpu.padding import call_padded_eigh
 from pca_xp._backends.cuda.eigh import call_gpu_eigh
-from pca_xp._backends.cuda.fused import create_tensor_core_kernels
-from pca_xp._backends.cuda.split import MIN_COMPUTE_CAPABILITY
+from pca_xp._backends.cuda.split import MIN_COMPUTE_CAPABILITY, SplitKernels
 from pca_xp._backends.cuda.torch_ops import TorchHalfOps, TorchStreamOps
 from pca_xp._backends.panels import fill_gram_matrix
 from pca_xp._backends.preprocessing import Array, DType
@@ -134,7 +134,12 @@ class TorchBackend(TorchOps, Backend):
             return ()
         if torch.cuda.get_device_capability(self.device) < MIN_COMPUTE_CAPABILITY:
             return ()
-        return create_tensor_core_kernels(self, TorchHalfOps(self))
+        kernels: list[BlockKernels] = [SplitKernels(self, TorchHalfOps(self))]
+        if importlib.util.find_spec("triton"):
+            from pca_xp._backends.cuda.fused import FusedKernels
+
+            kernels.append(FusedKernels(self))
+        return kernels
 
     def can_use_fast_kernels(self, *operands: Array) -> bool:
         return not self.is_capturing() and all(map(is_plain_tensor, operands))
@@ -365,7 +370,9 @@ class TorchBackend(TorchOps, Backend):
 
 def _is_cusolver_selected() -> bool:
     """Only cuSOLVER takes a `driver`. MAGMA, which ROCm uses too, has an accurate default."""
-    return not torch.version.hip and torch.backends.cuda.preferred_linalg_library().name != "Magma"
+    return not torch.version.hip and "Magma" not in str(
+        torch.backends.cuda.preferred_linalg_library()
+    )
 
 
 def _multiply_columns_directly(left: Array, right: Array) -> Array:

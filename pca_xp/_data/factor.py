@@ -1,9 +1,9 @@
 """The small components of a float64 stream, which its scatter matrix alone would lose.
 
-The rounding of a scatter matrix is a few eps of its diagonal. Where the matrix exceeds a fraction of
-that diagonal, every eigenvalue is accurate relative to its own size, and stays so as rows are added
-(Demmel and Veselić 1992, "Jacobi's method is more accurate than QR"). Elsewhere the statistics also
-hold a factor F with FᵀF = XᵀX, which QR updates without squaring.
+The rounding of a scatter matrix is a few eps of its diagonal. Where the matrix exceeds a fraction
+of that diagonal, every eigenvalue is accurate relative to its own size, and stays so as rows are
+added (Demmel and Veselić 1992, "Jacobi's method is more accurate than QR"). Elsewhere the
+statistics also hold a factor F with FᵀF = XᵀX, which QR updates without squaring.
 """
 
 import functools
@@ -25,22 +25,22 @@ from pca_xp._data.standardization import Standardization
 from pca_xp._data.statistics import SufficientStatistics, merge_statistics
 from pca_xp._data.traits import SourceTraits
 
-# By which the diagonal may grow before the next test. A matrix that was stored without a factor must
-# pass again when it is loaded, so that test has no margin.
+# The factors by which the diagonal may grow before the next test. A matrix that was stored without
+# a factor must pass again when it is loaded, so that test has no margin.
 _MERGED_GROWTH_FACTORS, _LOADED_GROWTH_FACTORS = (100.0, 2.0), (100.0, 0.9)
 
 
 def merge_without_loss(
     first: SufficientStatistics | None, second: SufficientStatistics, rows: Source | None = None
 ) -> SufficientStatistics:
-    """Merge, with a factor if that is required. `rows` are those of `second`, if they are at hand."""
+    """Merge, with a factor if that is required. `rows` are those of `second`, if available."""
     total = merge_statistics(first, second)
     parts = [part for part in (first, second) if part and part.row_count]
     if total.scatter_matrix is None or total.is_resolved or total.bits < 64:
         return total
     known_bounds = [part.lower_bounds for part in parts if part.lower_bounds is not None]
     total = certify_scatter_matrix(
-        total, functools.reduce(np.hypot, known_bounds, 0.0), _MERGED_GROWTH_FACTORS
+        total, np.hypot.reduce([0 * total.mean_high, *known_bounds]), _MERGED_GROWTH_FACTORS
     )
     has_factors = all(part.is_resolved or (part is second and rows) for part in parts)
     if total.is_resolved or not has_factors:
@@ -125,7 +125,7 @@ def _factorize_rows(statistics: SufficientStatistics, rows: Source) -> Array:
 
 
 class FactorSource(LocalSource):
-    """A few rows that a fit can read in place of those of a stream. They are computed on first use."""
+    """A few rows that a fit reads in place of those of a stream, computed on first use."""
 
     def __init__(self, statistics: SufficientStatistics, *, center: bool) -> None:
         self._statistics, self._is_centered = statistics, center

@@ -94,6 +94,7 @@ def _compute_by_blocks(
         row = _divide_by_weight_sum(source, column_sums.sums, 0.5, scatter_matrix.dtype)
         scatter_matrix -= row.mT * row
         if scale_factors is not None and scaling.can_remove_scale(scale_factors, squares):
+            assert preprocessing.scale is not None
             scatter_matrix *= preprocessing.scale.mT * preprocessing.scale
             squares, scale_factors = squares * scale_factors**2, None
     elif kernels.requires_scaling and scale_factors is None and (cancellation <= 3).all():

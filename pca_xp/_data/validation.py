@@ -20,8 +20,8 @@ def convert_to_dense(x: Any, name: str) -> Array:
         return x
     if isinstance(x, str | os.PathLike):
         raise TypeError(
-            f"{name} is the text or path {str(x)[:80]!r}, not data. Read the file first, for example "
-            "with numpy.load(path, mmap_mode='r') or pandas.read_csv(path)."
+            f"{name} is the text or path {str(x)[:80]!r}, not data. Read the file first, "
+            "for example with numpy.load(path, mmap_mode='r') or pandas.read_csv(path)."
         )
     if not (isinstance(x, Sequence) or hasattr(x, "__array__") or _is_buffer_or_scalar(x)):
         kind = f"{type(x).__module__}.{type(x).__qualname__}".removeprefix("builtins.")

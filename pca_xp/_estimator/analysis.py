@@ -93,8 +93,8 @@ class AnalysisMethods(BaseEstimator):
         """Return the correlations (m, k) of the columns of `other` with the scores of `X`.
 
         `other` has the shape (n, m) or (n,), and the rows of `X` in the same order. After
-        `missing="impute"`, each of its columns is correlated over its observed rows. After a weighted
-        fit, `sample_weight` is required.
+        `missing="impute"`, each of its columns is correlated over its observed rows. After a
+        weighted fit, `sample_weight` is required.
         """
         model = self._get_unbatched_model("correlate_features")
         self._validate_weights_given(sample_weight, "correlate_features")
@@ -123,9 +123,9 @@ class AnalysisMethods(BaseEstimator):
     ) -> OutlierLimits:
         """Return the `hotelling_t2` and `reconstruction_error` that `alpha` of the rows exceed.
 
-        The limits assume Gaussian data. `X`, (n, d), is the training data, parts of which are fitted
-        again to find the limits for new rows, or else typical held-out rows. After a weighted fit,
-        `sample_weight` is required.
+        The limits assume Gaussian data. `X`, (n, d), is the training data, parts of which are
+        fitted again to find the limits for new rows, or else typical held-out rows. After a
+        weighted fit, `sample_weight` is required.
         """
         model = self._get_unbatched_model("compute_outlier_limits")
         if not (isinstance(alpha, numbers.Real) and 0 < float(alpha) < 1):

@@ -34,9 +34,9 @@ def create_training_source(
     if len(shape) > 2 and not is_batched:
         alternative = "" if is_stream else " To fit each matrix separately, pass batched=True."
         raise ValueError(
-            f"X has the shape {shape}, but one PCA takes rows and columns. If the last axis has the "
-            f"features, pass X.reshape(-1, {shape[-1]}). If the first axis has the samples, as in a "
-            f"series of images or fields, pass X.reshape(len(X), -1).{alternative}"
+            f"X has the shape {shape}, but one PCA takes rows and columns. If the last axis has "
+            f"the features, pass X.reshape(-1, {shape[-1]}). If the first axis has the samples, as "
+            f"in a series of images or fields, pass X.reshape(len(X), -1).{alternative}"
         )
     if is_batched and not isinstance(source, DenseSource):
         raise ValueError(

@@ -1,7 +1,8 @@
 """The values of Hotelling's T² and of the reconstruction error that chance rarely exceeds.
 
 The components adapt to the training rows, so those have larger scores and smaller errors than new
-rows. The limits for training rows follow from the spectrum, and those for new rows from held-out ones.
+rows. The limits for training rows follow from the spectrum, and those for new rows from
+held-out rows.
 """
 
 import math
@@ -66,7 +67,7 @@ def compute_outlier_limits(
     *,
     is_imputed: bool,
 ) -> OutlierLimits:
-    """Return the limits for the significance level `alpha`. `source` has training or held-out rows."""
+    """Return the limits for the significance level `alpha`, from training or held-out rows."""
     import scipy.special  # takes longer to import than this package
 
     vectors, n, source = model.host_vectors, model.weight_sum, source.detach_gradients()
@@ -100,7 +101,7 @@ def compute_outlier_limits(
         _cross_validate(source, distances.weights, options, unit) if is_training else distances
     )
 
-    # The normalized scores are orthonormal vectors in a random orientation, in this many dimensions.
+    # The normalized scores are randomly oriented orthonormal vectors, in `size` dimensions.
     size = n - options.center
     share = scipy.special.betainccinv(k / 2, (size - k) / 2, alpha) if size > k else 1 + 1e-3
     error_limits, t2_limit = [n, n], _predict_limit(held_out.hotelling_t2, held_out.weights, alpha)
@@ -210,7 +211,7 @@ def _predict_limit(values: HostArray, weights: HostArray, alpha: float) -> float
 def _compute_noise_limit(
     model: Model, count: int, held_out: _Distances, unit: float, alpha: float
 ) -> float:
-    """Return the limit of T² if new rows vary along each component only as in a discarded direction.
+    """Return the limit of T² if new rows vary along a component only as in a discarded direction.
 
     It is a lower bound. It matters for components of noise, whose held-out scores depend on each
     other so strongly that their spread is often far too small.
@@ -259,7 +260,7 @@ def _compute_spectral_moments(
 
 
 def _compute_pearson_limit(variance: float, third_moment: float, alpha: float) -> float:
-    """Return the upper quantile of the shifted χ² distribution with the mean 1 and these moments."""
+    """Return the upper quantile of the shifted χ² variable with the mean 1 and these moments."""
     import scipy.stats
 
     if not variance > 1e-12:

@@ -31,7 +31,7 @@ def apply_on_device(
     """
     if not can_transfer(source, backend):
         return function(source)
-    origin, results = source.backend, []
+    origin, results = source.backend, list[Any]()
 
     def get_output(block: Array) -> Array:
         if not results:

@@ -76,7 +76,7 @@ class Model:
         """Return a model on the device of `components`."""
         rows = get_backend(components).upload_rows(vectors, components.dtype)
         details = solver_name, report, annotations, max_whitening_count
-        return cls(components, *rows, vectors, weight_sum, floor, *details)  # type: ignore[call-arg, arg-type]
+        return cls(components, *rows, vectors, weight_sum, floor, *details)  # type: ignore[call-arg]
 
     def __getstate__(self) -> dict[str, Any]:
         # Dask sends a model to its workers, which need no transforms for other devices.

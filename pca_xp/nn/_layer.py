@@ -181,8 +181,8 @@ class PCA(MappingModule):
         """Decompose what `partial_fit` has accumulated, and drop it unless `keep_statistics`.
 
         With a `process_group`, which every rank must pass, each gets the fit of all ranks' rows.
-        The statistics that a rank keeps are then its own. Where several ranks exist, it is required:
-        "local" fits the rows of this rank alone.
+        The statistics that a rank keeps are then its own. Where several ranks exist, it is
+        required: "local" fits the rows of this rank alone.
         """
         with get_lock(self):
             if _is_local(process_group):

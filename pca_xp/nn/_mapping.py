@@ -112,7 +112,7 @@ class MappingModule(StatefulModule):
         return source.map_transform(*source.select_transform_kernels(variants), result_dtype)
 
     def _has_small_mean(self, backend: Backend, x: torch.Tensor) -> bool:
-        """Return whether the mean may be subtracted last. False where finding out is not worth it."""
+        """Return whether the mean may be subtracted last. False where the test costs too much."""
         if backend.cost_model.read_seconds or x.numel() < _MIN_INSPECTED_ELEMENTS:
             return False
         if not all(is_plain_tensor(buffer) for buffer in self._buffers.values()):

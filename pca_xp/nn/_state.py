@@ -113,8 +113,8 @@ class StatefulModule(torch.nn.Module):
             if not is_local and get_rank_among_several() is not None:
                 raise InvalidStateError(
                     "This rank has only its own rows, and DistributedDataParallel would overwrite "
-                    "their fit. Call finalize(process_group=torch.distributed.group.WORLD) on every "
-                    "rank, or finalize(process_group='local') to fit the rows of this rank alone."
+                    "their fit. Call finalize(process_group=torch.distributed.group.WORLD) on "
+                    "every rank, or finalize(process_group='local') to fit this rank's rows alone."
                 )
             self._set_model(self._stream.get_model())
 
@@ -122,8 +122,8 @@ class StatefulModule(torch.nn.Module):
         dtype = self.components.dtype
         if dtype.itemsize < 4:
             raise InvalidStateError(
-                f"The buffers of this PCA layer were rounded to {dtype}, which holds neither a mean "
-                "nor a component. With FSDP, set buffer_dtype=None or list it in ignored_modules."
+                f"The buffers of this PCA layer were rounded to {dtype}, which holds neither a "
+                "mean nor a component. With FSDP, set buffer_dtype=None, or ignore this module."
             )
         # A compiled graph cannot compare tensors by identity.
         is_validated = (
@@ -296,7 +296,7 @@ class StatefulModule(torch.nn.Module):
         buffers: dict[str, torch.Tensor],
         metadata: dict[str, Any],
     ) -> dict[str, torch.Tensor]:
-        """Set the stream, and return what to copy into the buffers. Raises ValueError before that."""
+        """Set the stream, and return what to copy into the buffers, or raise ValueError."""
         if error := layer_state.find_state_error(
             state, buffers, self._whitening, metadata.get("version") or 1
         ):
@@ -308,7 +308,8 @@ class StatefulModule(torch.nn.Module):
             raise ValueError(
                 f"it was saved with an open stream, but lacks {min(absent_keys)}. "
                 "torch.distributed.checkpoint loads only the keys that a layer has, so first call "
-                "partial_fit with an empty batch. To store only the fit, call finalize() before saving"
+                "partial_fit with an empty batch. To store only the fit, call finalize() before "
+                "saving"
             )
         is_assigned = self.components.is_meta or metadata.get("assign_to_params_buffers")
         device = (state["components"] if is_assigned else self.components).device

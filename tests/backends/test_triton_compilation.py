@@ -1,15 +1,17 @@
 """The Triton kernels compile without a GPU, and fit in the shared memory of each architecture."""
 
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 
-from pca_xp._backends.cuda.fused import DeviceProperties, FusedKernels
 from pca_xp._backends.preprocessing import AffineTransform, Block, Preprocessing
 from pca_xp._backends.registry import get_backend
 
 torch, triton = pytest.importorskip("torch"), pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget
 
-from pca_xp._backends.cuda.torch_ops import TorchHalfOps
+from pca_xp._backends.cuda import fused
 
 # For one thread block, from the CUDA programming guide's table of compute capabilities.
 SHARED_MEMORY_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -29,30 +31,29 @@ class OfflineDriver:
         return GPUTarget("cuda", self._architecture, 32)
 
 
-class CompilingOps(TorchHalfOps):
+class CompilingKernels(fused.FusedKernels):
     """Compiles each kernel instead of launching it."""
 
     def __init__(self, backend, architecture):
-        super().__init__(backend)
-        shared_bytes = SHARED_MEMORY_KIB[architecture] << 10
-        self._properties = DeviceProperties(divmod(architecture, 10), 8, shared_bytes)
+        properties = SimpleNamespace(
+            major=architecture // 10,
+            multi_processor_count=8,
+            shared_memory_per_block_optin=SHARED_MEMORY_KIB[architecture] << 10,
+        )
+        with mock.patch.object(torch.cuda, "get_device_properties", return_value=properties):
+            super().__init__(backend)
         self.shared_bytes = {}
 
-    def get_device_properties(self):
-        return self._properties
-
-    def launch_kernel(self, kernel, grid, arguments, options):
-        metadata = kernel.run(*arguments, grid=grid, warmup=True, **options).metadata
-        largest = max(metadata.shared, self.shared_bytes.get(metadata.name, 0))
-        self.shared_bytes[metadata.name] = largest
+    def _launch_kernel(self, name, grid, *arguments, **options):
+        options |= {"grid": grid, "warmup": True, "enable_fp_fusion": False}
+        metadata = fused._import_kernel(name).run(*arguments, **options).metadata
+        self.shared_bytes[name] = max(metadata.shared, self.shared_bytes.get(name, 0))
 
 
 @pytest.mark.parametrize("architecture", SHARED_MEMORY_KIB, ids="sm_{}".format)
 def test_the_largest_kernels_fit_in_shared_memory(architecture, monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "_active", OfflineDriver(architecture))
-    backend = get_backend(torch.empty(0))
-    ops = CompilingOps(backend, architecture)
-    kernels = FusedKernels(backend, ops)
+    kernels = CompilingKernels(get_backend(torch.empty(0)), architecture)
     for size in 128, 512:
         row, values = torch.ones(1, size), torch.empty(2048, size)
         arguments = Block(values, torch.ones(2048, 1)), Preprocessing(row, row, row)
@@ -61,5 +62,5 @@ def test_the_largest_kernels_fit_in_shared_memory(architecture, monkeypatch):
     kernels.apply_gram_matrix(*arguments, torch.empty(128, 512), is_transposed=False)
     transform = AffineTransform(row, torch.empty(512, 128), None, torch.empty(1, 128))
     kernels.apply_affine_transform(values, transform)
-    assert len(ops.shared_bytes) == 5
-    assert max(ops.shared_bytes.values()) <= SHARED_MEMORY_KIB[architecture] << 10, ops.shared_bytes
+    assert len(kernels.shared_bytes) == 4
+    assert max(kernels.shared_bytes.values()) <= SHARED_MEMORY_KIB[architecture] << 10

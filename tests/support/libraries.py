@@ -14,8 +14,7 @@ from tests.support.backend_variants import create_simulated_backend, create_vari
 GPU_LIBRARIES = ["torch-cuda", "cupy"]
 LIBRARIES = ["numpy", "torch", "jax", "strict", *GPU_LIBRARIES]
 # Each of these takes the fast kernels after the colon for every matrix, however small.
-FAST_KERNEL_LIBRARIES = ["torch:simulated", "torch-cuda:split", "torch-cuda:triton"]
-FAST_KERNEL_LIBRARIES += ["cupy:split", "cupy:triton"]
+FAST_KERNEL_LIBRARIES = ["torch:simulated", "torch-cuda:split", "torch-cuda:triton", "cupy:split"]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ import cupyx
 import numpy as np
 from cupy.cuda import cublas
 
-from pca_xp._backends.cuda.fused import DeviceProperties
 from pca_xp._backends.cuda.split import ALIGNMENT, HalfDType
 from pca_xp._backends.preprocessing import Array, Block, Preprocessing
 from pca_xp._core.floating_point import HostArray
@@ -46,9 +45,6 @@ class CuPyHalfOps:
     is_enabled = True
     split_bytes_per_element = 28  # it moves 8, but broadcasting makes it as slow as this
 
-    def __init__(self, device: Any) -> None:
-        self._device = device
-
     def split_block(
         self, block: Block, preprocessing: Preprocessing | None, dtype: HalfDType
     ) -> tuple[Array, Array]:
@@ -83,53 +79,6 @@ class CuPyHalfOps:
             *(batch_size, cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT),
         )
         return product
-
-    def get_device_properties(self) -> DeviceProperties:
-        attributes = self._device.attributes
-        return DeviceProperties(
-            compute_capability=divmod(int(self._device.compute_capability), 10),
-            processor_count=attributes["MultiProcessorCount"],
-            shared_memory_bytes=attributes["MaxSharedMemoryPerBlockOptin"],
-        )
-
-    def allocate_array(self, shape: tuple[int, ...], dtype_name: str) -> Array:
-        return cupy.empty(shape, _STORAGE_DTYPES.get(dtype_name, dtype_name))
-
-    def get_strides(self, x: Array) -> tuple[int, ...]:
-        return tuple([stride // x.itemsize for stride in x.strides])
-
-    def get_pointer(self, x: Array, dtype_name: str) -> Any:
-        return _Pointer(x.data.ptr, dtype_name)
-
-    def launch_kernel(
-        self,
-        kernel: Any,
-        grid: tuple[int, ...],
-        arguments: tuple[Any, ...],
-        options: dict[str, Any],
-    ) -> None:
-        converted = [
-            _Pointer(x.data.ptr, _get_dtype_name(x.dtype)) if isinstance(x, cupy.ndarray) else x
-            for x in arguments
-        ]
-        # `kernel[grid]` would launch on the current stream of PyTorch.
-        compiled = kernel.run(*converted, grid=grid, warmup=True, **options)
-        compiled[(*grid, 1, 1)[:3]](*converted, stream=cupy.cuda.get_current_stream().ptr)
-
-
-class _Pointer:
-    """The members of a tensor that Triton reads."""
-
-    def __init__(self, address: int, dtype_name: str) -> None:
-        self._address, self.dtype = address, dtype_name
-
-    def data_ptr(self) -> int:
-        return self._address
-
-
-@functools.cache
-def _get_dtype_name(dtype: np.dtype[Any]) -> str:
-    return dtype.name  # NumPy computes it in Python, which takes as long as a launch
 
 
 class CuPyStreamOps:

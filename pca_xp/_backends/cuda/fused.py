@@ -1,15 +1,16 @@
-"""`BlockKernels` that launch the fused Triton kernels, for PyTorch and for CuPy."""
+"""`BlockKernels` for PyTorch that launch the fused Triton kernels."""
 
 import functools
 import importlib
-import importlib.util
-import math
-from typing import Any, NamedTuple, Protocol
+from contextlib import nullcontext
+from typing import Any
+
+import torch
 
 from pca_xp._backends.base import Backend
-from pca_xp._backends.cuda.split import HalfDType, HalfOps, SplitKernels
+from pca_xp._backends.cuda.split import SplitKernels
+from pca_xp._backends.cuda.torch_ops import TorchHalfOps
 from pca_xp._backends.preprocessing import Array, Block, Preprocessing
-from pca_xp._backends.protocol import BlockKernels
 from pca_xp._core.floating_point import RoundingError
 from pca_xp._core.slicing import divide_rounding_up, round_up
 
@@ -19,49 +20,23 @@ _MIN_PART_LENGTH = 256
 _LARGE_SHARED_MEMORY_BYTES = 200_000
 
 
-class DeviceProperties(NamedTuple):
-    compute_capability: tuple[int, int]
-    processor_count: int
-    shared_memory_bytes: int  # that one program may use
-
-
-class LaunchOps(HalfOps, Protocol):
-    """What Triton needs from the library that owns the arrays."""
-
-    def get_device_properties(self) -> DeviceProperties: ...
-
-    def allocate_array(self, shape: tuple[int, ...], dtype_name: str) -> Array: ...
-
-    def get_strides(self, x: Array) -> tuple[int, ...]:
-        """Return them in elements."""
-
-    def get_pointer(self, x: Array, dtype_name: str) -> Any:
-        """Return the kernel argument for an array from `allocate_array`."""
-
-    def launch_kernel(
-        self,
-        kernel: Any,
-        grid: tuple[int, ...],
-        arguments: tuple[Any, ...],
-        options: dict[str, Any],
-    ) -> None:
-        """Launch on the current stream of the arrays' device."""
-
-
 class FusedKernels(SplitKernels):
     """Split products whose operands are preprocessed as they are loaded."""
 
     name = "triton"
     is_enabled = True
     product_block_bytes = 4 << 30  # there is no copy
-    _ops: LaunchOps
 
-    def __init__(self, backend: Backend, ops: LaunchOps) -> None:
-        super().__init__(backend, ops)
-        capability, self._processor_count, shared_memory_bytes = ops.get_device_properties()
-        self._step = 64 if shared_memory_bytes >= _LARGE_SHARED_MEMORY_BYTES else 32
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend, TorchHalfOps(backend))
+        properties = torch.cuda.get_device_properties(backend.device)
+        self._processor_count = properties.multi_processor_count
+        has_large_shared_memory = (
+            properties.shared_memory_per_block_optin >= _LARGE_SHARED_MEMORY_BYTES
+        )
+        self._step = 64 if has_large_shared_memory else 32
         # On Blackwell, Triton 3.6 to 3.8 allocate one more buffer than there are stages.
-        self._gram_stage_count = 2 if capability[0] == 10 else 3
+        self._gram_stage_count = 2 if properties.major == 10 else 3
 
     def get_gram_block_bytes(self, shape: tuple[int, ...]) -> int:
         # Only a wide block has a split copy, which is as large as it is in float32, plus padding.
@@ -96,35 +71,34 @@ class FusedKernels(SplitKernels):
             return self._compute_narrow_statistics(block, preprocessing)
         padded_rows, padded_size = _get_padded_shape(block, _TILE)
         shape = 1 if with_gram_matrix else 2, padded_rows // _TILE, padded_size
-        partials = self._ops.allocate_array(shape, "float32")
+        partials = self._allocate_tensor(shape, torch.float32)
         if not with_gram_matrix:
-            self._split_and_sum(block, preprocessing, None, partials[0], partials[1])
-            sums, squares = (self._sum_parts(partials[i], "float64")[:size] for i in range(2))
+            self._split_and_sum(block, preprocessing, None, *partials)
+            sums, squares = partials.sum(1, dtype=torch.float64)[:, :size]
             return sums, squares
-        high, low = self._split_and_sum(block, preprocessing, "float16", partials)
+        high, low = self._split_and_sum(block, preprocessing, torch.float16, partials)
         gram_matrix = self._compute_split_gram_matrix(high, low)[:size, :size]
-        return self._sum_parts(partials[0], "float64")[:size], gram_matrix
+        return partials[0].sum(0, dtype=torch.float64)[:size], gram_matrix
 
     def _split_for_gram_matrix(
         self, block: Block, preprocessing: Preprocessing
     ) -> tuple[Array, ...]:
-        return self._split_and_sum(block, preprocessing, "float16")
+        return self._split_and_sum(block, preprocessing, torch.float16)
 
     def _compute_split_gram_matrix(self, high: Array, low: Array) -> Array:
         length, size = high.shape
         assert length * size < 2**31  # the kernel's offsets are 32-bit integers
         tile_count = size // _TILE * (size // _TILE + 1) // 2
         part_count, part_length = _divide_length(length, tile_count, self._processor_count)
-        partials = self._ops.allocate_array((part_count, size, size), "float32")
+        partials = self._allocate_tensor((part_count, size, size), torch.float32)
         self._launch_kernel(
             "multiply_gram_tiles",
             (tile_count, part_count),
-            *(high, low, partials, length, size, *self._ops.get_strides(high)),
-            *(part_length, _TILE, self._step),
+            *(high, low, partials, length, size, *high.stride(), part_length, _TILE, self._step),
             num_warps=8,
             num_stages=self._gram_stage_count,
         )
-        return self._sum_parts(partials, "float32")
+        return partials[0] if part_count == 1 else partials.sum(0)
 
     def _compute_narrow_statistics(
         self, block: Block, preprocessing: Preprocessing
@@ -132,20 +106,25 @@ class FusedKernels(SplitKernels):
         row_count, size = block.values.shape
         tile = 64 if size <= 64 else _TILE
         part_count, part_length = _divide_length(row_count, 1, 4 * self._processor_count)
-        partials = self._ops.allocate_array((part_count, tile + 1, tile), "float32")
+        partials = self._allocate_tensor((part_count, tile + 1, tile), torch.float32)
         self._launch_kernel(
             "multiply_narrow_gram",
             (part_count,),
-            *self._list_block_arguments(block, preprocessing),
-            *(partials, part_length, tile, self._step),
+            *(
+                *_list_block_arguments(block, preprocessing),
+                partials,
+                part_length,
+                tile,
+                self._step,
+            ),
             num_warps=tile // 16,
         )
-        total = self._sum_parts(partials, "float64")
+        total = partials.sum(0, dtype=torch.float64)
         product = total[:size, :size]
         return total[tile, :size], (product + product.mT) / 2
 
     def _prepare_operand(self, block: Block, preprocessing: Preprocessing | None) -> Any:
-        return block.values.shape, self._list_block_arguments(block, preprocessing)
+        return block.values.shape, _list_block_arguments(block, preprocessing)
 
     def _multiply_operand(
         self, operand: Any, matrix: Array, *, is_transposed: bool, bias: Array | None = None
@@ -153,78 +132,54 @@ class FusedKernels(SplitKernels):
         (shape, arguments), (length, vector_count) = operand, matrix.shape
         output_count = shape[1 if is_transposed else 0]
         vector_tile = min(max(1 << (vector_count - 1).bit_length(), 16), _TILE)
-        high, low = self._split_and_sum(Block(matrix), None, "bfloat16", column_tile=vector_tile)
+        high, low = self._split_and_sum(
+            Block(matrix), None, torch.bfloat16, column_tile=vector_tile
+        )
         program_count = divide_rounding_up(output_count, _TILE) * (high.shape[1] // vector_tile)
         part_count, part_length = _divide_length(length, program_count, self._processor_count)
-        partials = self._ops.allocate_array((part_count, output_count, vector_count), "float32")
+        partials = self._allocate_tensor((part_count, output_count, vector_count), torch.float32)
         self._launch_kernel(
             "multiply_vectors",
             (program_count, part_count),
-            *(*arguments, *(self._ops.get_pointer(part, "bfloat16") for part in (high, low))),
-            *(None if bias is None else self.backend.to_contiguous(bias), partials),
+            *(*arguments, high, low, None if bias is None else bias.contiguous(), partials),
             *(vector_count, part_length, is_transposed, _TILE, vector_tile, self._step),
             num_warps=8,
             num_stages=1 if part_length <= _TILE else 3,  # a short loop gains more from occupancy
         )
-        return self._sum_parts(partials, "float32")
+        return partials[0] if part_count == 1 else partials.sum(0)
 
     def _split_and_sum(
         self,
         block: Block,
         preprocessing: Preprocessing | None,
-        dtype: HalfDType | None,
+        dtype: torch.dtype | None,
         sums: Array | None = None,
         squares: Array | None = None,
         column_tile: int = _TILE,
     ) -> tuple[Array, ...]:
         """Return `high` and `low` in `dtype`, unless that is None, and fill the partial sums."""
-        shape, ops = _get_padded_shape(block, column_tile), self._ops
-        parts = () if dtype is None else tuple([ops.allocate_array(shape, dtype) for _ in range(2)])
-        pointers = (None, None) if dtype is None else [ops.get_pointer(x, dtype) for x in parts]
+        shape = _get_padded_shape(block, column_tile)
+        parts = (
+            (None, None) if dtype is None else self._allocate_tensor((2, *shape), dtype).unbind()
+        )
         self._launch_kernel(
             "split_and_sum",
             (shape[0] // _TILE * (shape[1] // column_tile),),
-            *(*self._list_block_arguments(block, preprocessing), *pointers, sums, squares),
+            *(*_list_block_arguments(block, preprocessing), *parts, sums, squares),
             *(_TILE, column_tile, 16),
         )
         return parts
 
-    def _sum_parts(self, partials: Array, dtype_name: str) -> Array:
-        """Add along the first axis. CuPy's own reduction is slow, and PyTorch's copies to cast."""
-        part_count, *shape = partials.shape
-        if part_count == 1 and dtype_name == "float32":
-            return partials[0]
-        total, size = self._ops.allocate_array(tuple(shape), dtype_name), math.prod(shape)
-        step, tile = (4, 512) if size >= 512 * self._processor_count else (64, 32)
-        grid = (divide_rounding_up(size, tile),)
-        self._launch_kernel("sum_parts", grid, partials, total, part_count, size, step, tile)
-        return total
-
-    def _list_block_arguments(
-        self, block: Block, preprocessing: Preprocessing | None
-    ) -> tuple[Any, ...]:
-        rows = (
-            (None,) * 3
-            if preprocessing is None
-            else preprocessing.select_columns(block.columns)[:3]
-        )
-        to_contiguous, values = self.backend.to_contiguous, block.values
-        terms = (
-            None if term is None else to_contiguous(term) for term in (*rows, block.sqrt_weights)
-        )
-        return values, *terms, *values.shape, *self._ops.get_strides(values)
+    def _allocate_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Array:
+        return torch.empty(shape, dtype=dtype, device=self.backend.device)
 
     def _launch_kernel(
         self, name: str, grid: tuple[int, ...], *arguments: Any, **options: int
     ) -> None:
-        # A fused multiply-add would make `high + low` differ from the rounded value.
-        options["enable_fp_fusion"] = False
-        self._ops.launch_kernel(_import_kernel(name), grid, arguments, options)
-
-
-def create_tensor_core_kernels(backend: Backend, ops: LaunchOps) -> list[BlockKernels]:
-    kernels: list[BlockKernels] = [SplitKernels(backend, ops)]
-    return [*kernels, FusedKernels(backend, ops)] if importlib.util.find_spec("triton") else kernels
+        is_current = torch.cuda.current_device() == self.backend.device.index
+        with nullcontext() if is_current else torch.cuda.device(self.backend.device):
+            # A fused multiply-add would make `high + low` differ from the rounded value.
+            _import_kernel(name)[grid](*arguments, **options, enable_fp_fusion=False)
 
 
 @functools.cache
@@ -235,6 +190,12 @@ def _import_kernel(name: str) -> Any:
 
 def _get_padded_shape(block: Block, column_tile: int) -> tuple[int, int]:
     return round_up(block.values.shape[0], _TILE), round_up(block.values.shape[1], column_tile)
+
+
+def _list_block_arguments(block: Block, preprocessing: Preprocessing | None) -> tuple[Any, ...]:
+    rows = (None,) * 3 if preprocessing is None else preprocessing.select_columns(block.columns)[:3]
+    terms = (None if term is None else term.contiguous() for term in (*rows, block.sqrt_weights))
+    return block.values, *terms, *block.values.shape, *block.values.stride()
 
 
 @functools.lru_cache(maxsize=256)

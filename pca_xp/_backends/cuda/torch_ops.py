@@ -1,12 +1,10 @@
 """The 16-bit operations and the CUDA streams of PyTorch."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from pca_xp._backends.base import Backend
-from pca_xp._backends.cuda.fused import DeviceProperties
 from pca_xp._backends.cuda.split import ALIGNMENT, HalfDType
 from pca_xp._backends.preprocessing import Array, Block, Preprocessing, preprocess
 from pca_xp._core.floating_point import HostArray
@@ -40,35 +38,6 @@ class TorchHalfOps:
 
     def multiply_batches(self, left: Array, right: Array) -> Array:
         return torch.bmm(left, right, out_dtype=torch.float32)
-
-    def get_device_properties(self) -> DeviceProperties:
-        properties = torch.cuda.get_device_properties(self._backend.device)
-        return DeviceProperties(
-            compute_capability=(properties.major, properties.minor),
-            processor_count=properties.multi_processor_count,
-            shared_memory_bytes=properties.shared_memory_per_block_optin,
-        )
-
-    def allocate_array(self, shape: tuple[int, ...], dtype_name: str) -> Array:
-        return torch.empty(shape, dtype=getattr(torch, dtype_name), device=self._backend.device)
-
-    def get_strides(self, x: Array) -> tuple[int, ...]:
-        return x.stride()
-
-    def get_pointer(self, x: Array, dtype_name: str) -> Any:
-        return x
-
-    def launch_kernel(
-        self,
-        kernel: Any,
-        grid: tuple[int, ...],
-        arguments: tuple[Any, ...],
-        options: dict[str, Any],
-    ) -> None:
-        device = self._backend.device
-        is_current = torch.cuda.current_device() == device.index
-        with nullcontext() if is_current else torch.cuda.device(device):
-            kernel[grid](*arguments, **options)
 
 
 class TorchStreamOps:

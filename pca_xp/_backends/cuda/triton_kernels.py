@@ -172,15 +172,3 @@ def multiply_vectors(
         total += tl.where(first == 0, _load_term(bias, vectors, vector_count, 0.0), 0.0)
     partials += (tl.program_id(1).to(tl.int64) * output_count + outputs) * vector_count + vectors
     tl.store(partials, total, (outputs < output_count) & (vectors < vector_count))
-
-
-@triton.jit(do_not_specialize=["part_count"])
-def sum_parts(partials, total, part_count, size, step: tl.constexpr, tile: tl.constexpr):
-    """Add `part_count` consecutive vectors of `size` elements, in the dtype of `total`."""
-    indices = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
-    sums = tl.zeros((step, tile), total.dtype.element_ty)
-    for start in range(0, part_count, step):
-        parts = (start + tl.arange(0, step)[:, None]).to(tl.int64)
-        mask = (parts < part_count) & (indices[None, :] < size)
-        sums += tl.load(partials + parts * size + indices[None, :], mask, 0.0).to(sums.dtype)
-    tl.store(total + indices, tl.sum(sums, 0), indices < size)
