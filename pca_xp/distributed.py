@@ -15,11 +15,10 @@ from pca_xp._backends.registry import get_backend
 from pca_xp._core.entry import entry_point
 from pca_xp._core.options import Options
 from pca_xp._data.factor import certify_scatter_matrix
-from pca_xp._estimator.fit_state import FitState
-from pca_xp._estimator.moments import Moments, unwrap_moments
+from pca_xp._estimator.moments import Moments
 from pca_xp._estimator.moments import moments as compute_moments
-from pca_xp._fit.accumulator import StatisticsAccumulator
-from pca_xp._fit.stream_precision import merge_budgets
+from pca_xp._fit.state import FitState
+from pca_xp._fit.stream import StatisticsAccumulator, merge_budgets
 
 __all__ = ["all_reduce"]
 
@@ -52,10 +51,13 @@ def merge_streams(get_stream: Callable[[], FitState], options: Options, group: A
         budgets.append(flushed.error_budget)
         return Moments(flushed.get_statistics(), stream.feature_names)
 
-    statistics, names = unwrap_moments(_merge_moments(get_local_moments, group))
+    merged = _merge_moments(get_local_moments, group)
+    statistics, names = merged.statistics, merged.feature_names
     budget = merge_budgets(statistics, _gather_objects(budgets[0], group), options)
     accumulator = StatisticsAccumulator(options, statistics, budget)
-    return FitState(statistics.feature_count, names, accumulator=accumulator)
+    return FitState(
+        feature_count=statistics.feature_count, feature_names=names, accumulator=accumulator
+    )
 
 
 def _merge_moments(compute_local_moments: Callable[[], Moments], group: Any) -> Moments:
@@ -63,9 +65,10 @@ def _merge_moments(compute_local_moments: Callable[[], Moments], group: Any) -> 
     # deadlock `all_reduce` on the others.
     failure, message = None, None
     try:
-        local, feature_names = unwrap_moments(compute_local_moments())
+        own = compute_local_moments()
+        local = own.statistics
         vectors = replace(local, backend=NUMPY_BACKEND, scatter_matrix=None, factor=None)
-        message = Moments(vectors, feature_names)
+        message = Moments(vectors, own.feature_names)
     except Exception as error:
         failure = error
     messages = _gather_objects(message or f"{type(failure).__name__}: {failure}", group)
@@ -74,7 +77,8 @@ def _merge_moments(compute_local_moments: Callable[[], Moments], group: Any) -> 
     for rank, received in enumerate(messages):
         if isinstance(received, str):
             raise ValueError(f"Rank {rank} could not summarize its rows. {received}")
-    total, feature_names = unwrap_moments(functools.reduce(operator.add, messages))
+    merged = functools.reduce(operator.add, messages)
+    total, feature_names = merged.statistics, merged.feature_names
 
     backend, transport = local.backend, _select_transport(group, local.backend)
     # The tensor must be contiguous: gloo adds strided ones incorrectly, without an error.
@@ -92,9 +96,7 @@ def _merge_moments(compute_local_moments: Callable[[], Moments], group: Any) -> 
     if any(_gather_objects(bits == 64 and not total.is_resolved, group)):
         # The sum has lost small components, which the factors of the ranks still have.
         host_moments = Moments(replace(local, backend=NUMPY_BACKEND))
-        total, _ = unwrap_moments(
-            functools.reduce(operator.add, _gather_objects(host_moments, group))
-        )
+        total = functools.reduce(operator.add, _gather_objects(host_moments, group)).statistics
     return Moments(replace(total.move_scatter_matrix(backend), backend=backend), feature_names)
 
 

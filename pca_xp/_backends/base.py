@@ -11,10 +11,10 @@ import array_api_compat as compat
 import numpy as np
 
 from pca_xp._backends import cost_model
-from pca_xp._backends.host_memory import get_host_memory_bytes
-from pca_xp._backends.preprocessing import Array, DType
+from pca_xp._backends.arrays import Array, DType
+from pca_xp._backends.hardware import get_host_memory_bytes
+from pca_xp._core.dtype_limits import EPSILON, HostArray
 from pca_xp._core.errors import SolverError
-from pca_xp._core.floating_point import EPSILON, HostArray
 from pca_xp._core.progress import track_progress
 from pca_xp._core.slicing import round_up
 
@@ -22,6 +22,9 @@ from pca_xp._core.slicing import round_up
 MAX_RUN_LENGTH = 4096
 _DLPACK_CPU = 1
 _ROW_ALIGNMENT = 4  # elements; a kernel loads 16 bytes at once only from an aligned address
+_CONFLICTING_MULTIPLE = 256
+_PADDING = 8
+
 
 type CountSelector = Callable[[HostArray], int]
 type Eigh = Callable[[Array, CountSelector | None], tuple[HostArray, Array]]
@@ -497,3 +500,22 @@ def reduce_sequentially[Item, T](
         result = merge(result, function(item))
         advance()
     return result
+
+
+def call_padded_eigh(
+    backend: Backend, eigh: Eigh, matrix: Array, select_count: CountSelector | None
+) -> tuple[HostArray, Array]:
+    """Call `eigh` on a positive semidefinite `matrix`, padded if its size causes conflicts."""
+    size = matrix.shape[-1]
+    if size % _CONFLICTING_MULTIPLE or matrix.ndim > 2:
+        return eigh(matrix, select_count)
+    # The added diagonal entries are negative, so their eigenvalues sort last.
+    xp, dtype = backend.xp, matrix.dtype
+    max_diagonal = xp.max(xp.linalg.diagonal(matrix))
+    corner = backend.eye(_PADDING, dtype) * xp.where(max_diagonal > 0, -max_diagonal, -1.0)
+    border = backend.zeros((size, _PADDING), dtype)
+    rows = xp.concat([matrix, border], axis=1), xp.concat([border.mT, corner], axis=1)
+    values, vectors = eigh(
+        xp.concat(rows), lambda values: select_count(values[:size]) if select_count else size
+    )
+    return values[:size], vectors[:, :size]

@@ -6,7 +6,7 @@ The coefficients are constants: a fit never times itself, so its result is repea
 import functools
 from dataclasses import dataclass, replace
 
-from pca_xp._backends.processor import Processor, detect_processor
+from pca_xp._backends.hardware import Processor, detect_processor
 
 # A stored entry of a sparse matrix takes as long to multiply as this many dense elements.
 SPARSE_ENTRY_COST = 12

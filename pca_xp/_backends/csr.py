@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import array_api_compat as compat
 
+from pca_xp._backends.arrays import Array, DType
 from pca_xp._backends.base import Backend
 from pca_xp._backends.numpy import NUMPY_BACKEND
-from pca_xp._backends.preprocessing import Array, DType
 from pca_xp._backends.registry import get_backend
 
 

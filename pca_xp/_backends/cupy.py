@@ -13,15 +13,14 @@ from cupy.cuda import cusolver
 from cupyx.scipy.linalg import solve_triangular
 
 from pca_xp._backends import cost_model
+from pca_xp._backends.arrays import Array, DType
 from pca_xp._backends.base import Backend, CountSelector, use_product_dtype
 from pca_xp._backends.cuda import IS_TF32_FORCED
 from pca_xp._backends.cuda.cupy_ops import CuPyHalfOps, CuPyStreamOps
-from pca_xp._backends.cuda.eigh import call_gpu_eigh
 from pca_xp._backends.cuda.split import MIN_COMPUTE_CAPABILITY, SplitKernels
-from pca_xp._backends.numpy import inspect_numpy_dtype
-from pca_xp._backends.preprocessing import Array, DType
-from pca_xp._backends.protocol import BlockKernels
-from pca_xp._core.floating_point import HostArray
+from pca_xp._backends.kernels import BlockKernels
+from pca_xp._backends.numpy import call_gpu_eigh, inspect_numpy_dtype
+from pca_xp._core.dtype_limits import HostArray
 
 _EXACT_COMPUTE_TYPES = 1, 2, 4, 5  # default, pedantic, float32 and float64
 _MIN_REDUCTION_OUTPUTS = 1 << 16  # CuPy parallelizes a reduction only over its outputs

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from pca_xp._backends import cost_model
+from pca_xp._backends.arrays import Array
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 
 
 class JaxBackend(Backend):

@@ -6,14 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from pca_xp._backends import cost_model
-from pca_xp._backends.base import Backend, CountSelector, compute_max_magnitude
-from pca_xp._backends.cpu import threads
-from pca_xp._backends.cpu.blas_limit import limit_blas_to_one_thread
-from pca_xp._backends.cpu.padding import call_padded_eigh
-from pca_xp._backends.preprocessing import Array, DType
+from pca_xp._backends import cost_model, threads
+from pca_xp._backends.arrays import Array, DType
+from pca_xp._backends.base import (
+    Backend,
+    CountSelector,
+    Eigh,
+    call_padded_eigh,
+    compute_max_magnitude,
+)
+from pca_xp._backends.threads import limit_blas_to_one_thread
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import SolverError
-from pca_xp._core.floating_point import HostArray
 from pca_xp._core.progress import track_progress
 from pca_xp._core.slicing import divide_rounding_up, split_range_evenly
 
@@ -198,3 +202,13 @@ class NumPyBackend(Backend):
 
 
 NUMPY_BACKEND = NumPyBackend(np, "cpu")
+
+
+def call_gpu_eigh(
+    backend: Backend, eigh: Eigh, matrix: Array, select_count: CountSelector | None
+) -> tuple[HostArray, Array]:
+    """Call `eigh`, or that of the host, which decomposes a small matrix faster than a GPU does."""
+    if matrix.ndim > 2 or matrix.shape[-1] > backend.cost_model.max_host_eigh_size:
+        return eigh(matrix, select_count)
+    values, vectors = NUMPY_BACKEND.eigh(backend.read_finite(matrix), select_count)
+    return values, backend.from_host(vectors, matrix.dtype)

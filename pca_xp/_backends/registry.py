@@ -13,9 +13,9 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
+from pca_xp._backends.arrays import Array, DType
 from pca_xp._backends.base import Backend
 from pca_xp._backends.numpy import NUMPY_BACKEND
-from pca_xp._backends.preprocessing import Array, DType
 from pca_xp._core.errors import import_optional_dependency
 
 _CLASS_NAMES = {

@@ -12,21 +12,30 @@ import numpy as np
 import torch
 from torch.nn.functional import linear
 
-from pca_xp._backends import cost_model
-from pca_xp._backends.base import Backend, CountSelector, compute_max_magnitude, use_product_dtype
-from pca_xp._backends.cpu import onednn
-from pca_xp._backends.cpu.padding import call_padded_eigh
-from pca_xp._backends.cuda.eigh import call_gpu_eigh
+from pca_xp._backends import cost_model, onednn
+from pca_xp._backends.arrays import Array, DType
+from pca_xp._backends.base import (
+    Backend,
+    CountSelector,
+    call_padded_eigh,
+    compute_max_magnitude,
+    use_product_dtype,
+)
+from pca_xp._backends.cuda import IS_TF32_FORCED
 from pca_xp._backends.cuda.split import MIN_COMPUTE_CAPABILITY, SplitKernels
 from pca_xp._backends.cuda.torch_ops import TorchHalfOps, TorchStreamOps
-from pca_xp._backends.panels import fill_gram_matrix
-from pca_xp._backends.preprocessing import Array, DType
-from pca_xp._backends.protocol import BlockKernels
-from pca_xp._backends.torch_autograd import attach_vjp
-from pca_xp._backends.torch_guards import has_tangent, is_plain_tensor, is_transformed, is_wrapped
-from pca_xp._backends.torch_precision import is_reduced_precision_enabled
+from pca_xp._backends.kernels import BlockKernels
+from pca_xp._backends.numpy import call_gpu_eigh
+from pca_xp._backends.torch_autograd import (
+    attach_vjp,
+    has_tangent,
+    is_plain_tensor,
+    is_transformed,
+    is_wrapped,
+)
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import SolverError
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.slicing import split_range
 
 _PANEL_SIZE = 128
 _TRANSFORMED_FIT_MESSAGE = (
@@ -381,3 +390,27 @@ def _multiply_columns_directly(left: Array, right: Array) -> Array:
 
 def _multiply_columns_with_onednn(left: Array, right: Array) -> Array:
     return onednn.matmul(left.mT, right)
+
+
+_SWITCHES = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.matmul}  # type: ignore[attr-defined]
+
+
+def is_reduced_precision_enabled(device_type: str) -> bool:
+    if device_type == "cuda" and IS_TF32_FORCED:
+        return True
+    switch = _SWITCHES.get("cpu" if device_type == "xpu" else device_type)
+    return switch is not None and switch.fp32_precision not in ("ieee", "none")
+
+
+def fill_gram_matrix(
+    gram_matrix: Array, panel_size: int, multiply_panel: Callable[[slice], Array]
+) -> Array:
+    """Fill and return `gram_matrix`.
+
+    `multiply_panel(columns)` returns those columns of it, from the row `columns.start` on.
+    """
+    for columns in split_range(gram_matrix.shape[-1], panel_size):
+        panel = multiply_panel(columns)
+        gram_matrix[..., columns.start :, columns] = panel
+        gram_matrix[..., columns, columns.stop :] = panel[..., panel_size:, :].mT
+    return gram_matrix

@@ -8,9 +8,8 @@ from contextlib import nullcontext
 
 import torch
 
-from pca_xp._backends.preprocessing import AffineTransform, Array, DType, center_input
-from pca_xp._backends.torch import TorchOps
-from pca_xp._backends.torch_precision import is_reduced_precision_enabled
+from pca_xp._backends.arrays import AffineTransform, Array, DType, center_input
+from pca_xp._backends.torch import TorchOps, is_reduced_precision_enabled
 
 OPS = TorchOps()
 

@@ -17,7 +17,7 @@ from pca_xp._bench.report import Record
 from pca_xp._bench.timing import TimeBudget
 from pca_xp._bench.worker import Worker, WorkerError, shorten_message
 from pca_xp._bench.workloads import Workload
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 
 BUDGET = TimeBudget(seconds=0.2, max_repeated_seconds=10.0, pause_seconds=0.12)
 # A solver is skipped as too slow only above these operation counts.

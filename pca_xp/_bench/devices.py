@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from pca_xp._backends.arrays import Array
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array
 from pca_xp._backends.registry import get_backend, get_backend_by_name
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 
 DEVICE_TYPES = {
     "numpy": ("cpu",),

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pca_xp._backends.preprocessing import Array
+from pca_xp._backends.arrays import Array
 from pca_xp._backends.registry import get_backend
 from pca_xp._bench.devices import is_gpu, to_numpy
 from pca_xp._bench.workloads import ComponentRequest, Workload
 from pca_xp._estimator.pca import PCA
-from pca_xp._solvers.registry import SOLVER_NAMES
+from pca_xp._solvers import SOLVER_NAMES
 
 OWN_NAME = "pca_xp"
 DEFAULT_PEER_NAME = "scikit-learn auto"

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pca_xp._backends.preprocessing import Array
+from pca_xp._backends.arrays import Array
 from pca_xp._bench.devices import get_device_backend, get_gpu_name, to_device
 from pca_xp._bench.peers import Implementation
 from pca_xp._bench.timing import TimeBudget, measure_call
 from pca_xp._bench.workloads import Workload, compute_max_relative_error, compute_true_variances
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 
 
 def compute_reference(workload: Workload) -> HostArray:

@@ -9,9 +9,9 @@ from typing import Self
 
 import numpy as np
 
-from pca_xp._backends.preprocessing import Array
+from pca_xp._backends.arrays import Array
 from pca_xp._bench.devices import get_device_backend, is_gpu, to_numpy
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 
 # A variance below this fraction of the first does not count towards an implementation's error.
 MIN_COUNTED_VARIANCE = 1e-8

@@ -23,8 +23,8 @@ from pca_xp._cli.plots import PLOT_SUFFIXES
 from pca_xp._cli.reading.options import ReadOptions, add_read_options
 from pca_xp._cli.reading.readers import SUPPORTED_FORMATS, read_table
 from pca_xp._core.atomic_write import write_atomically
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import import_optional_dependency
-from pca_xp._core.floating_point import HostArray
 from pca_xp._core.options import parse_n_components
 from pca_xp._core.progress import create_progress_bar
 from pca_xp._core.slicing import split_range

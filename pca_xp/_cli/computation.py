@@ -9,18 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from pca_xp._backends.arrays import Array
 from pca_xp._backends.base import Backend
 from pca_xp._backends.numpy import NUMPY_BACKEND
-from pca_xp._backends.preprocessing import Array
 from pca_xp._backends.registry import find_accelerator_backend, get_backend, get_backend_by_name
 from pca_xp._cli.reading.table import MISSING_VALUE_MESSAGE, Table
+from pca_xp._core.dtype_limits import HostArray, split_mean
 from pca_xp._core.errors import NonFiniteError
-from pca_xp._core.floating_point import HostArray, split_mean
 from pca_xp._data.dispatch import create_source
-from pca_xp._estimator.arguments import create_options
-from pca_xp._estimator.model_file import ModelFile
-from pca_xp._estimator.pca import PCA, create_estimator, get_fit_state
-from pca_xp._fit.variants import fit_on_backend
+from pca_xp._estimator.pca import PCA, create_estimator
+from pca_xp._fit.planner import create_options
+from pca_xp._fit.state import FitState, fit_on_backend
 from pca_xp._model.model import Model
 
 
@@ -41,17 +40,25 @@ def fit_table(table: Table, parameters: dict[str, Any], backend: Backend) -> PCA
     if offsets is not None:
         model = _shift_mean(model, offsets)
     names = tuple(table.feature_names) if table.feature_names and table.has_header else None
-    return create_estimator(ModelFile(model, parameters, names))
+    return create_estimator(
+        FitState(
+            feature_count=model.feature_count,
+            feature_names=names,
+            model=model,
+            parameters=parameters,
+        )
+    )
 
 
 def shift_estimator(pca: PCA, table: Table) -> PCA:
     """Return the estimator for `table.values`, from which `table.offsets` were subtracted."""
-    state = get_fit_state(pca)
-    assert state is not None
+    state = pca.fit_state_
     if table.offsets is None or len(table.offsets) != pca.n_features_in_:  # `transform` raises
         return pca
     model = _shift_mean(state.get_model(), -table.offsets)
-    return create_estimator(ModelFile(model, pca.get_params(), None))
+    return create_estimator(
+        FitState(feature_count=model.feature_count, model=model, parameters=pca.get_params())
+    )
 
 
 def transfer_to_host(array: Array) -> HostArray:

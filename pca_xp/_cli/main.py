@@ -17,7 +17,7 @@ from pca_xp._cli.reading.options import add_read_options
 from pca_xp._cli.reading.readers import SUPPORTED_FORMATS
 from pca_xp._cli.transform import run_transform
 from pca_xp._core.options import parse_n_components
-from pca_xp._estimator.rotation import ROTATION_METHODS
+from pca_xp._model.rotation import ROTATION_METHODS
 
 _OUTPUT_FILE_HELP = "a .npy, Parquet, CSV or TSV file"
 

@@ -17,12 +17,12 @@ from pca_xp._cli.reading.cells import NUMBER_PATTERNS
 from pca_xp._cli.reading.readers import PARQUET_SUFFIXES, STANDARD_INPUT, TABLE_SUFFIXES
 from pca_xp._cli.reading.table import Table
 from pca_xp._core.atomic_write import write_atomically
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import import_optional_dependency
-from pca_xp._core.floating_point import HostArray
 from pca_xp._core.progress import progress
+from pca_xp._data.frames import format_component_names
 from pca_xp._estimator.pca import PCA
 from pca_xp._estimator.rotation import RotatedComponents
-from pca_xp._estimator.tables import format_component_names
 
 SCORE_SUFFIXES = (".npy", ".csv", ".tsv", *PARQUET_SUFFIXES)
 

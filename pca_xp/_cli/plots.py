@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from pca_xp._cli.reading.table import Table
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import import_optional_dependency
-from pca_xp._core.floating_point import HostArray
 from pca_xp._estimator.pca import PCA
 from pca_xp._estimator.rotation import RotatedComponents
 

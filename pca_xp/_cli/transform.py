@@ -12,8 +12,8 @@ from pca_xp._cli.computation import (
 from pca_xp._cli.outputs import SCORE_SUFFIXES, stage_outputs, validate_suffix, write_scores
 from pca_xp._cli.reading.options import ReadOptions
 from pca_xp._cli.reading.readers import read_table
-from pca_xp._estimator.model_file import read_model_file
 from pca_xp._estimator.pca import create_estimator
+from pca_xp._storage.files import read_model_file
 
 
 def run_transform(arguments: argparse.Namespace) -> None:

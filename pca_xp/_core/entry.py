@@ -1,8 +1,11 @@
-"""What every public call is wrapped in."""
+"""What public calls run in: a context outside the compiler, and the lock of their estimator."""
 
 import contextvars
 import functools
+import os
 import sys
+import threading
+import weakref
 from collections.abc import Callable
 from types import FunctionType
 
@@ -40,3 +43,18 @@ def wrap_public_members[T: type](cls: T) -> T:
         elif isinstance(member, FunctionType):
             setattr(cls, name, entry_point(member))
     return cls
+
+
+# `setdefault` is atomic, so no lock guards this table, and an interrupt cannot leave one held.
+_locks: dict[int, "threading.RLock"] = {}
+
+
+def get_lock(owner: object) -> "threading.RLock":
+    """Return the reentrant lock of `owner`."""
+    if (key := id(owner)) not in _locks:
+        weakref.finalize(owner, _locks.pop, key, None)
+    return _locks.setdefault(key, threading.RLock())
+
+
+if hasattr(os, "register_at_fork"):  # the threads that hold them do not exist in a forked child
+    os.register_at_fork(after_in_child=_locks.clear)

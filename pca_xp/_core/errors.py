@@ -17,6 +17,10 @@ class InvalidStateError(ValueError, AttributeError):
     """A call in the wrong state. It is an AttributeError so that `hasattr` returns False."""
 
 
+class TooFewRowsError(InvalidStateError):
+    """The rows do not determine the requested components. A stream may get more of them."""
+
+
 class RangeError(ValueError):
     """Finite data give a value that the dtype cannot represent."""
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pca_xp._core.errors import TooFewRowsError
+
 # Creating a union on each call would take a tenth of a small fit.
 _BOOLEAN_TYPES = bool, np.bool_
 _INTEGER_TYPES = int, np.integer
@@ -49,7 +51,7 @@ class Options(NamedTuple):
             return limit
         self.validate_feature_count(feature_count)
         if self.n_components > row_count:
-            raise ValueError(
+            raise TooFewRowsError(
                 f"n_components={self.n_components} exceeds n_samples={row_count}. "
                 f"Pass n_components <= {row_count}, or None."
             )

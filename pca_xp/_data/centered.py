@@ -8,10 +8,10 @@ from typing import Protocol, Self
 
 import numpy as np
 
+from pca_xp._backends.arrays import Array, Block, DType, Preprocessing, preprocess
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array, Block, DType, Preprocessing, preprocess
-from pca_xp._backends.protocol import BlockKernels
-from pca_xp._core.floating_point import (
+from pca_xp._backends.kernels import BlockKernels
+from pca_xp._core.dtype_limits import (
     FLOAT16_MAGNITUDES,
     HostArray,
     RoundingError,

@@ -13,16 +13,15 @@ import dask
 import numpy as np
 from dask.array.utils import meta_from_array
 
+from pca_xp._backends.arrays import Array, DType
 from pca_xp._backends.base import Backend
 from pca_xp._backends.cost_model import LAZY_SECONDS_PER_ELEMENT
-from pca_xp._backends.preprocessing import Array, DType
 from pca_xp._backends.registry import get_backend, is_array
 from pca_xp._core.errors import NonFiniteError
 from pca_xp._core.slicing import split_range
+from pca_xp._data.dense import create_local_source
 from pca_xp._data.local import LocalSource
-from pca_xp._data.local_dispatch import create_local_source
-from pca_xp._data.partition import Partition
-from pca_xp._data.traits import SourceTraits
+from pca_xp._data.partition import Partition, SourceTraits
 from pca_xp._data.validation import validate_real_dtype
 
 _FAN_IN = 4

@@ -1,17 +1,23 @@
-"""Dense arrays as a source."""
+"""Arrays in memory as a source."""
 
 import copy
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
+
+from pca_xp._backends.arrays import AffineTransform, Array, DType
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import AffineTransform, Array, DType
-from pca_xp._backends.protocol import BlockKernels
-from pca_xp._backends.selection import select_fast_transform_kernels
+from pca_xp._backends.csr import get_sparse_adapter
+from pca_xp._backends.fast_kernels import select_fast_transform_kernels
+from pca_xp._backends.kernels import BlockKernels
+from pca_xp._backends.registry import find_dense_backend, get_backend
 from pca_xp._core.slicing import divide_rounding_up
 from pca_xp._data.local import LocalSource, TransformVariants
-from pca_xp._data.traits import SourceTraits
+from pca_xp._data.partition import SourceTraits
+from pca_xp._data.sparse import SparseSource
+from pca_xp._data.validation import convert_to_dense, validate_real_dtype, validate_shape
 
 
 class DenseSource(LocalSource):
@@ -145,3 +151,22 @@ class RowSubsetSource(LocalSource):
         indices = self._indices if self.weights is None else self._indices[self.weights > 0]
         step = divide_rounding_up(indices.shape[0], self.backend.cost_model.mean_sample_row_count)
         return self.backend.take_rows(self._array, indices[::step])
+
+
+def create_local_source(x: Any) -> LocalSource:
+    """Wrap real-valued data with at least two axes, without copying or moving them."""
+    backend = find_dense_backend(x)
+    if backend is None or (type(x) is np.ndarray and x.dtype == object):
+        if hasattr(x, "to_scipy_sparse"):  # pydata/sparse, the usual sparse chunk of Dask
+            x = x.to_scipy_sparse()
+        if adapter := get_sparse_adapter(x):
+            csr_class, backend = adapter
+            validate_shape(x.shape, "A sparse matrix")
+            validate_real_dtype(backend, x.dtype, "X")
+            with backend.enforce_full_precision():
+                return SparseSource(csr_class.from_sparse(x))
+        x = convert_to_dense(x, "X")
+        backend = get_backend(x)
+    validate_shape(x.shape)
+    validate_real_dtype(backend, x.dtype, "X")
+    return DenseSource(x, backend)

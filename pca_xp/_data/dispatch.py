@@ -4,13 +4,11 @@ import math
 import sys
 from typing import Any
 
-from pca_xp._backends.preprocessing import DType
+from pca_xp._backends.arrays import DType
 from pca_xp._backends.registry import find_dense_backend
-from pca_xp._data.containers import create_sliced_source, unwrap_labeled_array
-from pca_xp._data.dense import DenseSource
-from pca_xp._data.local_dispatch import create_local_source
-from pca_xp._data.sliced import SlicedSource
+from pca_xp._data.dense import DenseSource, create_local_source
 from pca_xp._data.source import Source
+from pca_xp._data.stored import SlicedSource, create_sliced_source, unwrap_labeled_array
 from pca_xp._data.validation import validate_shape, validate_weights
 
 

@@ -12,18 +12,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from pca_xp._backends.preprocessing import Array
+from pca_xp._backends.arrays import Array
+from pca_xp._backends.kernels import get_portable_kernels
 from pca_xp._backends.registry import get_backend
-from pca_xp._backends.selection import get_portable_kernels
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import SolverError
-from pca_xp._core.floating_point import HostArray
 from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.centered import CenteredMatrix, reduce_tall_rows
 from pca_xp._data.local import LocalSource
+from pca_xp._data.partition import SourceTraits
 from pca_xp._data.source import Source
 from pca_xp._data.standardization import Standardization
 from pca_xp._data.statistics import SufficientStatistics, merge_statistics
-from pca_xp._data.traits import SourceTraits
 
 # The factors by which the diagonal may grow before the next test. A matrix that was stored without
 # a factor must pass again when it is loaded, so that test has no margin.

@@ -1,29 +1,106 @@
 """The first pass over the data: means, sums of squares and, on request, the scatter matrix."""
 
+import functools
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 
+from pca_xp._backends.arrays import Array, Block, DType, Preprocessing, preprocess
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array, Block, DType, Preprocessing, preprocess
-from pca_xp._backends.protocol import BlockKernels
-from pca_xp._core.errors import InsufficientPrecisionError
-from pca_xp._core.floating_point import (
+from pca_xp._backends.kernels import BlockKernels, get_portable_kernels
+from pca_xp._core.dtype_limits import (
     SAFE_MAGNITUDES,
     HostArray,
     RoundingError,
     is_true_for_all,
     split_mean,
 )
-from pca_xp._data import scaling
+from pca_xp._core.errors import InsufficientPrecisionError
+from pca_xp._data.centered import CenteredMatrix
 from pca_xp._data.local import ColumnSums, LocalSource
-from pca_xp._data.resolution import (
-    describe_resolution,
-    exclude_varying_columns,
-    get_initial_resolution,
+from pca_xp._data.scaling import (
+    can_remove_scale,
+    compute_max_deviations,
+    estimate_float16_scale,
+    is_in_float16_range,
+    is_in_range,
+    select_float16_scale,
+    select_scale,
 )
-from pca_xp._data.standardization import upload_preprocessing
-from pca_xp._data.statistics import SufficientStatistics
+from pca_xp._data.source import Source
+from pca_xp._data.standardization import Standardization, upload_preprocessing
+from pca_xp._data.statistics import (
+    FLOAT64_ROUNDING,
+    RANGE_FACTOR,
+    SufficientStatistics,
+    concatenate_statistics,
+)
+from pca_xp._data.validation import validate_row_count
 
 _MAX_PASSES = 8
+# The relative deviation that a few operations leave in a constant, and the digits of each dtype.
+# The coarser the dtype, the sooner a few units of rounding are real variation.
+_FORMATS = {16: (2.0**-11, 11), 32: (2.0**-22, 24), 64: (2.0**-49, 53), 128: (2.0**-49, 64)}
+_BFLOAT16_FORMAT = 2.0**-8, 8
+
+
+def compute_statistics(
+    source: Source, kernels: BlockKernels, *, with_scatter: bool, is_per_column: bool
+) -> SufficientStatistics:
+    """Return the statistics for a fit, which can read `source` again to refine its result."""
+    if source.is_lazy:  # a second pass would cost more than float64 products
+        return compute_streaming_statistics(source, with_scatter=with_scatter)
+
+    def compute_chunk_statistics(chunk: LocalSource) -> SufficientStatistics:
+        validate_row_count(chunk.positive_weight_row_count, chunk.weight_sum)
+        return compute_local_statistics(
+            chunk, kernels, with_scatter=with_scatter, is_per_column=is_per_column
+        )
+
+    return source.reduce_chunks(compute_chunk_statistics, SufficientStatistics.merge_with)
+
+
+def compute_streaming_statistics(
+    source: Source, *, with_scatter: bool = True
+) -> SufficientStatistics:
+    """Return statistics that are accurate enough for any fit without another pass."""
+    statistics = source.detach_gradients().reduce_chunks(
+        functools.partial(_compute_float64_statistics, with_scatter=with_scatter),
+        SufficientStatistics.merge_with,
+        concatenate=None if with_scatter else concatenate_statistics,
+    )
+    # The first estimate of the mean may be a row of the data, which must not be stored.
+    mean_high, mean_low = split_mean(statistics.mean_high, statistics.mean_low)
+    return replace(statistics, mean_high=mean_high, mean_low=mean_low)
+
+
+def _compute_float64_statistics(chunk: LocalSource, *, with_scatter: bool) -> SufficientStatistics:
+    backend, feature_count = chunk.backend, chunk.shape[-1]
+    if not chunk.positive_weight_row_count:
+        bits = backend.get_bits(chunk.dtype)
+        return SufficientStatistics.create_empty(backend, bits, feature_count)
+    kernels = get_portable_kernels(backend, backend.accumulation_dtype)
+    can_form_scatter = with_scatter and backend.supports_float64
+    statistics = compute_local_statistics(
+        chunk, kernels, with_scatter=can_form_scatter, is_per_column=True
+    )
+    if can_form_scatter or not with_scatter:
+        return statistics
+    # Without float64, QR reduces the rows without squaring, and the host forms the Gram matrix.
+    norms = statistics.column_norms
+    standardization = Standardization(statistics, center=True, column_scales=norms)
+    factor = CenteredMatrix(chunk, standardization, kernels).compute_r_factor()
+    factor = backend.to_host(factor) * norms
+    return replace(
+        statistics,
+        sums_of_squares=norms**2,
+        scatter_matrix=factor.T @ factor,
+        scale_factors=None,
+        rounding_error=FLOAT64_ROUNDING,
+    )
+
+
 _MIN_SQUARE, _MAX_SQUARE = (limit**2 for limit in SAFE_MAGNITUDES[64])
 
 
@@ -93,7 +170,7 @@ def _compute_by_blocks(
     if scatter_matrix is not None:
         row = _divide_by_weight_sum(source, column_sums.sums, 0.5, scatter_matrix.dtype)
         scatter_matrix -= row.mT * row
-        if scale_factors is not None and scaling.can_remove_scale(scale_factors, squares):
+        if scale_factors is not None and can_remove_scale(scale_factors, squares):
             assert preprocessing.scale is not None
             scatter_matrix *= preprocessing.scale.mT * preprocessing.scale
             squares, scale_factors = squares * scale_factors**2, None
@@ -184,7 +261,7 @@ def _estimate_preprocessing(source: LocalSource, dtype: DType, is_float16: bool)
     mean = first_row + backend.xp.mean(differences, axis=-2, keepdims=True)
     if is_float16:
         deviations = backend.compute_max_magnitudes(differences, -2)
-        return Preprocessing(mean, None, scaling.estimate_float16_scale(source, deviations))
+        return Preprocessing(mean, None, estimate_float16_scale(source, deviations))
     is_integer = backend.describe_dtype(source.stored_dtype)[0] == "int"
     bound = backend.peek_max_magnitude(mean) if is_integer else None
     is_exact = bound is not None and bound * backend.get_eps(dtype) <= 0.5
@@ -202,14 +279,14 @@ def _correct_scale(
     """Return the number of passes made, and the scale factors if the first pass must be redone."""
     bits = source.backend.get_bits(dtype)
     if float16_factors is None:
-        if scaling.is_in_range(source, squares, bits, is_per_column=is_per_column):
+        if is_in_range(source, squares, bits, is_per_column=is_per_column):
             return 0, None
-        deviations = scaling.compute_max_deviations(source, mean, dtype)
-        return 1, scaling.select_scale(source, deviations, bits, is_per_column=is_per_column)
-    if scaling.is_in_float16_range(source, squares, float16_factors, is_per_column=is_per_column):
+        deviations = compute_max_deviations(source, mean, dtype)
+        return 1, select_scale(source, deviations, bits, is_per_column=is_per_column)
+    if is_in_float16_range(source, squares, float16_factors, is_per_column=is_per_column):
         return 0, None
-    deviations = scaling.compute_max_deviations(source, mean, dtype)
-    return 1, scaling.select_float16_scale(source, squares, deviations)
+    deviations = compute_max_deviations(source, mean, dtype)
+    return 1, select_float16_scale(source, squares, deviations)
 
 
 def _measure_cancellation(
@@ -222,4 +299,53 @@ def _measure_cancellation(
             weights = (scale_factors / scale_factors.max(axis=-1, keepdims=True)) ** 2
             removed, reference = removed * weights, reference * weights
         reference = reference + reference.sum(axis=-1, keepdims=True) / (3 * reference.shape[-1])
-    return np.where(removed > 0, removed / reference, 0.0)
+    return np.divide(removed, reference, out=removed, where=removed > 0).clip(min=0, out=removed)
+
+
+@functools.cache
+def describe_resolution(backend: Backend, dtype: DType) -> tuple[float, int]:
+    """Return the resolution of a stored dtype, and the number of its binary digits."""
+    kind, bits = backend.describe_dtype(dtype)
+    if "bfloat16" in str(dtype):
+        return _BFLOAT16_FORMAT
+    return _FORMATS.get(bits, (0.0, 0)) if kind == "float" else (0.0, 0)
+
+
+def get_initial_resolution(source: LocalSource, mean: HostArray, min_square: Any) -> float:
+    """Return the resolution of the dtype, or 0 if the smallest sum of squares is far above it."""
+    resolution = describe_resolution(source.backend, source.stored_dtype)[0]
+    if min_square is None or mean.ndim > 1:
+        return resolution
+    limit = (RANGE_FACTOR * resolution) ** 2 * source.weight_sum * np.add.reduce(mean * mean)
+    return 0.0 if min_square > 2 * limit else resolution
+
+
+def exclude_varying_columns(
+    source: LocalSource, statistics: SufficientStatistics, dtype: DType
+) -> SufficientStatistics:
+    """Zero the resolution of each column that has an outlying value, and negate it for integers."""
+    magnitudes = np.abs(statistics.mean_high + statistics.mean_low)
+    limits = RANGE_FACTOR * statistics.resolutions * magnitudes
+    is_varying = statistics.column_norms > limits * statistics.weight_sum**0.5
+    if is_varying.all():
+        return replace(statistics, resolutions=0.0)
+    backend, xp, pass_count = source.backend, source.backend.xp, statistics.pass_count
+    is_integral = (statistics.sums_of_squares == 0) & (magnitudes == np.round(magnitudes))
+    if (~is_varying & (statistics.sums_of_squares > 0)).any():
+
+        def find_fractions(block: Block) -> Array:
+            return xp.any(block.values != xp.round(block.values), axis=-2)
+
+        deviations = compute_max_deviations(source, statistics.mean_high, dtype)
+        is_varying |= deviations > limits * (1 if source.weights is None else _get_max_root(source))
+        is_integral = ~backend.to_host(source.reduce_blocks(find_fractions, xp.logical_or))
+        pass_count += 2
+    # Elsewhere, a step of 1 is either far above the resolution or not representable.
+    digit_count = describe_resolution(backend, source.stored_dtype)[1]
+    is_exact = is_integral & (limits >= 0.5) & (magnitudes <= 2.0**digit_count)
+    resolutions = np.where(is_varying, 0.0, np.where(is_exact, -1, 1) * statistics.resolutions)
+    return replace(statistics, resolutions=resolutions, pass_count=pass_count)
+
+
+def _get_max_root(source: LocalSource) -> float:
+    return float(source.backend.xp.max(source.sqrt_weights))

@@ -10,13 +10,17 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from pca_xp._backends.arrays import AffineTransform, Array, Block, DType, Preprocessing
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import AffineTransform, Array, Block, DType, Preprocessing
-from pca_xp._backends.protocol import BlockKernels
-from pca_xp._backends.selection import get_portable_kernels
+from pca_xp._backends.kernels import BlockKernels, get_portable_kernels
 from pca_xp._core.errors import NonFiniteError, RangeError
-from pca_xp._data.partition import BY_ROWS, Partition, add_in_place, select_product_merge
-from pca_xp._data.traits import SourceTraits
+from pca_xp._data.partition import (
+    BY_ROWS,
+    Partition,
+    SourceTraits,
+    add_in_place,
+    select_product_merge,
+)
 
 
 class TransformVariants(NamedTuple):

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from pca_xp._backends.preprocessing import Array, Block, DType, preprocess
-from pca_xp._core.errors import InsufficientPrecisionError, RangeError
-from pca_xp._core.floating_point import (
+from pca_xp._backends.arrays import Array, Block, DType, preprocess
+from pca_xp._core.dtype_limits import (
     FLOAT16_MAGNITUDES,
     SAFE_MAGNITUDES,
     HostArray,
     round_to_power_of_two,
 )
+from pca_xp._core.errors import InsufficientPrecisionError, RangeError
 from pca_xp._data.local import LocalSource
 from pca_xp._data.standardization import upload_preprocessing
 

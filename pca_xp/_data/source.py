@@ -4,11 +4,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol, Self
 
+from pca_xp._backends.arrays import Array, DType
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array, DType
 from pca_xp._data.local import LocalSource
-from pca_xp._data.partition import Partition
-from pca_xp._data.traits import SourceTraits
+from pca_xp._data.partition import Partition, SourceTraits
 
 
 class Source(Protocol):

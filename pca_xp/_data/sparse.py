@@ -5,16 +5,16 @@ import itertools
 import math
 import operator
 
+from pca_xp._backends.arrays import Array, DType, Preprocessing
 from pca_xp._backends.base import Backend
 from pca_xp._backends.cost_model import SPARSE_ENTRY_COST, SPARSE_PAIR_COST
 from pca_xp._backends.csr import Csr
+from pca_xp._backends.kernels import BlockKernels
 from pca_xp._backends.numpy import NUMPY_BACKEND
-from pca_xp._backends.preprocessing import Array, DType, Preprocessing
-from pca_xp._backends.protocol import BlockKernels
 from pca_xp._core.slicing import split_range_evenly
 from pca_xp._data.local import ColumnSums, LocalSource, TransformProvider
+from pca_xp._data.partition import SourceTraits
 from pca_xp._data.standardization import can_center_implicitly
-from pca_xp._data.traits import SourceTraits
 
 _PANEL_COUNT = 4
 

@@ -4,16 +4,16 @@ import math
 
 import numpy as np
 
+from pca_xp._backends.arrays import Array, DType, Preprocessing
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array, DType, Preprocessing
-from pca_xp._core.errors import RangeError
-from pca_xp._core.floating_point import (
+from pca_xp._core.dtype_limits import (
     SAFE_MAGNITUDES,
     HostArray,
     is_true_for_all,
     round_to_power_of_two,
     split_mean,
 )
+from pca_xp._core.errors import RangeError
 from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.statistics import SufficientStatistics, add_outer_product
 

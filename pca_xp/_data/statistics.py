@@ -5,17 +5,17 @@ from typing import Any, Self
 
 import numpy as np
 
+from pca_xp._backends.arrays import Array, DType, Preprocessing
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array, DType, Preprocessing
 from pca_xp._backends.registry import get_backend
-from pca_xp._core.errors import RangeError
-from pca_xp._core.floating_point import (
+from pca_xp._core.dtype_limits import (
     SAFE_MAGNITUDES,
     HostArray,
     RoundingError,
     round_to_power_of_two,
     split_mean,
 )
+from pca_xp._core.errors import RangeError
 
 RANGE_FACTOR = 8  # a value this many resolutions from the mean is not rounding error
 FLOAT64_ROUNDING = RoundingError.from_bits(64)

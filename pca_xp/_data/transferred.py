@@ -3,19 +3,18 @@
 from dataclasses import dataclass
 from typing import Self
 
+from pca_xp._backends.arrays import Array
 from pca_xp._backends.base import Backend
 from pca_xp._backends.cost_model import TRANSFER_SECONDS_PER_BYTE
-from pca_xp._backends.preprocessing import Array
 from pca_xp._backends.registry import get_backend
 from pca_xp._backends.transfer import BUFFER_BYTES, create_copier
 from pca_xp._data.dense import DenseSource
 from pca_xp._data.local import LocalSource
-from pca_xp._data.memory import validate_memory
-from pca_xp._data.partition import Partition
-from pca_xp._data.sliced import SlicedSource
+from pca_xp._data.partition import Partition, SourceTraits
 from pca_xp._data.source import Source
 from pca_xp._data.sparse import SparseSource
-from pca_xp._data.traits import SourceTraits
+from pca_xp._data.stored import SlicedSource
+from pca_xp._data.validation import validate_memory
 
 MAX_BLOCK_BYTES = 2 * BUFFER_BYTES  # what can be copied while the block before it is multiplied
 _MAX_RESIDENT_FRACTION = 0.5  # of the free memory; the fit needs the rest
@@ -57,7 +56,7 @@ class TransferSource(LocalSource):
     max_workers = 1  # the uploader serves one thread
 
     def __init__(self, host_source: DenseSource | SlicedSource, backend: Backend) -> None:
-        self._host_source, self._uploader = host_source, BlockUploader(host_source, backend)
+        self.host_source, self._uploader = host_source, BlockUploader(host_source, backend)
         super().__init__(backend, host_source.known_shape, self._uploader.dtype)
         self._resident: _ResidentCopy | None = None
         is_resident = self.byte_count < _MAX_RESIDENT_FRACTION * backend.get_free_memory_bytes()
@@ -68,7 +67,7 @@ class TransferSource(LocalSource):
 
     @property
     def traits(self) -> SourceTraits:
-        host = self._host_source.traits
+        host = self.host_source.traits
         seconds = TRANSFER_SECONDS_PER_BYTE * self.byte_count / max(host.element_count, 1)
         return host._replace(
             bits=self.backend.get_bits(self.dtype),
@@ -85,9 +84,9 @@ class TransferSource(LocalSource):
         )
 
     def attach_weights(self, weights: Array) -> Self:
-        weighted, origin = super().attach_weights(weights), self._host_source.backend
+        weighted, origin = super().attach_weights(weights), self.host_source.backend
         host_weights = origin.transfer_array(weights, self.backend, origin.accumulation_dtype)
-        weighted._host_source = self._host_source.attach_weights(host_weights)  # noqa: SLF001
+        weighted.host_source = self.host_source.attach_weights(host_weights)
         return weighted
 
     def split_blocks(self, partition: Partition, line_length: int | None = None) -> list[slice]:
@@ -97,7 +96,7 @@ class TransferSource(LocalSource):
         return super().split_blocks(partition, line_length)
 
     def read_block(self, rows: slice, columns: slice) -> Array:
-        read_host_block, resident = self._host_source.read_block, self._resident
+        read_host_block, resident = self.host_source.read_block, self._resident
         if resident is None:
             return self._uploader.upload_block(read_host_block(rows, columns))
         step = max(MAX_BLOCK_BYTES * self.shape[0] // self.byte_count, 1)
@@ -109,7 +108,7 @@ class TransferSource(LocalSource):
         return resident.array[rows, columns]
 
     def read_sample_rows(self) -> Array:
-        return self._uploader.upload_block(self._host_source.read_sample_rows())
+        return self._uploader.upload_block(self.host_source.read_sample_rows())
 
 
 def can_transfer(source: Source, backend: Backend) -> bool:

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from pca_xp._backends.arrays import Array, DType
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array, DType
 from pca_xp._backends.registry import get_backend, is_array
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
+from pca_xp._core.errors import TooFewRowsError
 
 _MAX_WEIGHT_SUM = 1e14  # weighted squares of `SAFE_MAGNITUDES` still fit in float32
+_MIN_CHECKED_BYTES = 1 << 27
 
 
 def convert_to_dense(x: Any, name: str) -> Array:
@@ -141,11 +143,23 @@ def validate_row_count(row_count: int, weight_sum: Any) -> None:
     if weight_sum > 1.001:  # weights that were normalized to 1 may sum to slightly more
         return
     if weight_sum == row_count:
-        raise ValueError(
+        raise TooFewRowsError(
             f"Found {row_count} sample(s) whose weight is not zero, but a variance requires at "
             "least 2. Pass more rows."
         )
-    raise ValueError(
+    raise TooFewRowsError(
         f"{subject} sums to {weight_sum:g}. Weights count repetitions of a row, so their sum "
         "must exceed 1: rescale them, for example to sum to the number of rows."
     )
+
+
+def can_allocate(backend: Backend, byte_count: float) -> bool:
+    return byte_count < _MIN_CHECKED_BYTES or byte_count < backend.get_total_memory_bytes()
+
+
+def validate_memory(backend: Backend, byte_count: float, subject: str, remedy: str) -> None:
+    if not can_allocate(backend, byte_count):
+        raise MemoryError(
+            f"{subject} needs about {byte_count / 1e9:,.1f} GB, but the device has "
+            f"{backend.get_total_memory_bytes() / 1e9:,.1f} GB. {remedy}"
+        )

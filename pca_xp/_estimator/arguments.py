@@ -1,29 +1,27 @@
 """Conversions of the arguments of the public methods."""
 
-import functools
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from pca_xp._backends.arrays import Array
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array
 from pca_xp._backends.registry import get_backend, is_array, select_compute_backend
-from pca_xp._core.options import Options, validate_parameters
-from pca_xp._data.dense import DenseSource
-from pca_xp._data.dispatch import create_source, prepare_for_fit
+from pca_xp._data.dense import DenseSource, create_local_source
+from pca_xp._data.dispatch import create_source, is_dask_array, prepare_for_fit
+from pca_xp._data.frames import FeatureNames, extract_values_and_names
+from pca_xp._data.local import LocalSource
 from pca_xp._data.source import Source
-from pca_xp._data.validation import validate_weights
-from pca_xp._estimator.output_array import flatten_output
-from pca_xp._model.blockwise import apply_into_array, apply_on_device
+from pca_xp._data.validation import (
+    convert_to_dense,
+    validate_real_dtype,
+    validate_shape,
+    validate_weights,
+)
 from pca_xp._model.model import Model
-from pca_xp._model.transforms import MAX_SMALL_INPUT_ELEMENTS
-from pca_xp._solvers.registry import SOLVER_NAMES
 
-type RowFunction = Callable[[Model, Source], Array]
-
-
-def create_options(parameters: Mapping[str, Any]) -> Options:
-    return validate_parameters(parameters, SOLVER_NAMES)
+_ARRAY_ATTRIBUTES = "shape", "__array__", "__array_interface__", "columns"
 
 
 def create_training_source(
@@ -57,43 +55,78 @@ def center_padding(model: Model, values: Any, sample_weight: Any) -> Array:
     return backend.xp.where(is_kept, array, backend.cast(model.mean_high, array.dtype))
 
 
-def is_mapped_row(values: Any) -> bool:
-    """Return whether `values` is one row, as `vmap` passes it. Elsewhere, one axis is ambiguous."""
-    is_vector = getattr(values, "ndim", None) == 1 and is_array(values)
-    return is_vector and get_backend(values).is_transformed(values)
-
-
-def apply_rowwise(
-    model: Model, source: Source, function: RowFunction, device: Any = None, out: Any = None
-) -> Array:
-    """Apply a function of the rows of one matrix to data with any leading axes."""
-    backend, (*sample_shape, feature_count) = source.backend, source.known_shape
-    batch_shape = model.batch_shape
-    if batch_shape and tuple(sample_shape[:-1]) != batch_shape:
-        raise ValueError(
-            f"X has the shape {source.known_shape}, but this PCA was fitted on a batch of the "
-            f"shape {batch_shape}. Pass a dense array with the same leading axes."
-        )
-    # A few rows are transformed in less time than their transfer takes.
-    is_small = math.prod(source.known_shape) <= MAX_SMALL_INPUT_ELEMENTS
-    target = backend if is_small else select_backend(device, source)
-    is_stacked, apply = (
-        not batch_shape and len(sample_shape) > 1,
-        functools.partial(function, model),
-    )
-    with backend.enforce_full_precision():
-        if is_stacked:
-            assert isinstance(source, DenseSource)  # no other source has more than two axes
-            rows = backend.xp.reshape(source.array, (math.prod(sample_shape), feature_count))
-            source = DenseSource(rows, backend)
-        if out is not None:
-            apply_into_array(apply, source, target, flatten_output(out, source.known_shape))
-            return out
-        result = apply_on_device(apply, source, target, model.feature_count)
-        if not is_stacked:
-            return result
-        return backend.xp.reshape(result, (*sample_shape, *result.shape[1:]))
-
-
 def select_backend(device: Any, source: Source) -> Backend:
     return select_compute_backend(device, source.backend, source.stored_dtype)
+
+
+def is_batch_iterable(x: Any) -> bool:
+    """Return whether `x` yields matrices, like a generator or a list of shards. It reads none."""
+    if isinstance(x, list | tuple):  # or else it is a matrix, given by its rows
+        return bool(x) and len(getattr(_get_first_item(x[0]), "shape", ())) >= 2
+    if is_array(x) or any(hasattr(x, name) for name in _ARRAY_ATTRIBUTES):
+        return False
+    return isinstance(x, Iterable) and not isinstance(x, Sequence | Mapping | set | frozenset)
+
+
+def iterate_matrices(batches: Iterable[Any]) -> Iterator[Any]:
+    """Yield each batch. Of a tuple such as (rows, labels), yield the first item."""
+    index = -1
+    for index, batch in enumerate(batches):
+        matrix = _get_first_item(batch)
+        if isinstance(matrix, Mapping) or len(getattr(matrix, "shape", (0, 0))) != 2:
+            kind = (
+                f"the shape {tuple(matrix.shape)}" if hasattr(matrix, "shape") else "named fields"
+            )
+            raise ValueError(
+                f"Batch {index} (counting from 0) has {kind}, but each batch must be a matrix of "
+                "the shape (n, d). Select and reshape it in a generator."
+            )
+        yield matrix
+    if index < 0:
+        raise ValueError("X yields no batch. If it is an exhausted iterator, create a new one.")
+
+
+def _get_first_item(batch: Any) -> Any:
+    is_tuple = (
+        isinstance(batch, list | tuple) and batch and len(getattr(batch[0], "shape", ())) >= 2
+    )
+    return batch[0] if is_tuple else batch
+
+
+def create_supplementary_source(
+    other: Any, *, allows_missing: bool
+) -> tuple[LocalSource, FeatureNames]:
+    if is_dask_array(other):
+        raise ValueError("other is a Dask array, which is not supported. Pass other.compute().")
+    if hasattr(other, "to_frame"):  # a series
+        other = other.to_frame()
+    values, names = extract_values_and_names(other, allows_missing=allows_missing)
+    if len(np.shape(values)) == 1:
+        values = convert_to_dense(values, "other")[:, None]
+    if not hasattr(values, "nnz"):
+        values = convert_to_dense(values, "other")
+        validate_real_dtype(get_backend(values), values.dtype, "other")
+    source = create_local_source(values)
+    validate_shape(source.shape, "other")
+    with source.backend.select_device():
+        searched = source
+        if allows_missing and isinstance(source, DenseSource):
+            xp, array = source.backend.xp, source.array
+            searched = source.replace_array(xp.where(xp.isnan(array), xp.zeros_like(array), array))
+        error = searched.find_nonfinite_value()
+    if error:
+        raise ValueError(str(error).replace("X contains", "other contains", 1))
+    return source, names
+
+
+def validate_same_rows(x: Any, other: Any, row_count: int, other_row_count: int) -> None:
+    if row_count != other_row_count or row_count < 2:
+        raise ValueError(
+            f"X has {row_count} rows and other has {other_row_count}. "
+            "Pass the same rows in both, and at least 2."
+        )
+    if hasattr(x, "iloc") and hasattr(other, "iloc") and not x.index.equals(other.index):
+        raise ValueError(
+            "X and other have different indices, so their rows may not correspond. "
+            "Pass other.loc[X.index], or other.to_numpy() to match the rows by position."
+        )

@@ -1,118 +1,161 @@
-"""The state of an estimator, and the helpers that its public methods share."""
+"""scikit-learn's estimator protocol, without importing scikit-learn, which takes a second."""
 
-import functools
-from collections.abc import Callable, Mapping
+import copy
+import inspect
+import sys
 from typing import Any, Self
 
-from pca_xp._backends.preprocessing import Array
+import numpy as np
+
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import create_not_fitted_error
-from pca_xp._core.options import NO_WHITENING, Whitening, validate_whitening
-from pca_xp._data.containers import create_row_source
-from pca_xp._data.dispatch import create_source
-from pca_xp._data.source import Source
-from pca_xp._estimator import dataframes, legacy_states, pytree, serialization
-from pca_xp._estimator.arguments import RowFunction, apply_rowwise, is_mapped_row
-from pca_xp._estimator.dataframes import FeatureNames
-from pca_xp._estimator.fit_state import FitState
-from pca_xp._estimator.frame_values import extract_values_and_names
-from pca_xp._estimator.sklearn_protocol import Transformer
-from pca_xp._model.incomplete import fill_missing
-from pca_xp._model.model import Model
+from pca_xp._data.frames import OUTPUT_FORMATS, are_string_names
+from pca_xp._estimator import pytree
+from pca_xp._fit.state import FitState
+from pca_xp._storage.legacy import upgrade_estimator_state
+from pca_xp._storage.records import (
+    PICKLE_VERSION,
+    State,
+    decode_fit_state,
+    encode_fit_state,
+    validate_pickle_version,
+)
 
 
-class BaseEstimator(Transformer):
-    """A method reads `_state` once, because another thread may replace it."""
+class Estimator:
+    """Parameters are the arguments of `__init__`, stored unchanged under their own names."""
 
     _state: FitState | None = None
-    n_features_in_: int
+    _output_format: str | None = None
+    # For each method, how a router passes `sample_weight` to it. A pytree requires a hashable form.
+    _weight_requests: tuple[tuple[str, bool | str | None], ...] = ()
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return self._state is not None
-
-    def __getstate__(self) -> serialization.State:
-        attributes = dict(vars(self))
-        return {
-            "version": serialization.PICKLE_VERSION,
-            "fit": serialization.encode_fit_state(attributes.pop("_state", None)),
-            "output": attributes.pop("_output_format", None),
-            "attributes": attributes,  # the parameters, and whatever a subclass has added
-        }
-
-    def __setstate__(self, state: serialization.State) -> None:
-        if "version" not in state:
-            state = legacy_states.upgrade_estimator_state(state)
-        serialization.validate_pickle_version(state)
-        vars(self).update(self._get_defaults() | state["attributes"])  # a parameter may be newer
-        self.set_output(transform=state["output"])
-        if fit_state := serialization.decode_fit_state(state["fit"]):
-            self._set_state(fit_state)
-
-    def _get_parameters(self) -> Mapping[str, Any]:
-        """Return a mapping that has the current value of each parameter of `PCA`."""
-        return vars(self)
-
-    def _get_state(self) -> FitState:
+    @property
+    def fit_state_(self) -> FitState:
+        """The fit, for this package. Read it once in a method: another thread may replace it."""
         if (state := self._state) is None:
             raise create_not_fitted_error()
         return state
 
-    def _set_state(self, state: FitState) -> Self:
+    @fit_state_.setter
+    def fit_state_(self, state: FitState) -> None:
         pytree.register_class(type(self))
-        # One update, so that an interrupt leaves either the old fit or the new one.
-        vars(self).update(_state=state, n_features_in_=state.feature_count)
+        self._state = state
+
+    @property
+    def n_features_in_(self) -> int:
+        """The number of columns of the fit, d."""
+        return self.fit_state_.feature_count
+
+    @property
+    def feature_names_in_(self) -> HostArray:
+        """The column names: (d,). It exists only after a fit of a table whose names are strings."""
+        if self._state is None or not are_string_names(self._state.feature_names):
+            raise AttributeError("feature_names_in_ exists only after a fit of a named table.")
+        return np.asarray(self._state.feature_names, dtype=object)
+
+    @classmethod
+    def _get_defaults(cls) -> dict[str, Any]:
+        return {name: p.default for name, p in inspect.signature(cls).parameters.items()}
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the parameters, by name."""
+        return {name: getattr(self, name) for name in self._get_defaults()}
+
+    def set_params(self, **params: Any) -> Self:
+        """Change parameters, which the next fit validates. An unknown name raises ValueError."""
+        if unknown := params.keys() - self._get_defaults().keys():
+            raise ValueError(
+                f"Invalid parameter {min(unknown)!r} for {type(self).__name__}. "
+                f"Its parameters are {', '.join(self._get_defaults())}."
+            )
+        vars(self).update(params)
         return self
 
-    @property
-    def _model(self) -> Model:
-        return self._get_state().get_model()
+    def set_output(self, *, transform: str | None = None) -> Self:
+        """Return scores as a "pandas", "polars" or "pyarrow" table, or by "default" as an array."""
+        if transform is not None:
+            if transform not in OUTPUT_FORMATS:
+                raise ValueError(
+                    f"transform must be one of {', '.join(OUTPUT_FORMATS)}; got {transform!r}."
+                )
+            self._output_format = transform
+        return self
 
-    @property
-    def _whitening(self) -> Whitening:
-        parameters = self._get_parameters()
-        if parameters["whiten"] is False:
-            return NO_WHITENING
-        return validate_whitening(parameters["whiten"], parameters["whiten_eps"])
+    def set_fit_request(self, *, sample_weight: bool | str | None) -> Self:
+        """Tell scikit-learn's metadata routing whether, or by which name, `fit` gets weights."""
+        return self._set_weight_request("fit", sample_weight)
 
-    def _compute_array(self, function: Callable[[Model], Array]) -> Array:
-        model = self._model
-        with model.backend.enforce_full_precision():
-            return function(model)
+    def set_partial_fit_request(self, *, sample_weight: bool | str | None) -> Self:
+        """The same as `set_fit_request`, for `partial_fit`."""
+        return self._set_weight_request("partial_fit", sample_weight)
 
-    def _extract_values(self, x: Any) -> tuple[Any, FeatureNames]:
-        """Return the values and the column names of input to a fitted estimator."""
-        allows_missing = self._get_state().parameters.get("missing") == "impute"
-        return extract_values_and_names(x, allows_missing=allows_missing)
+    def get_metadata_routing(self) -> Any:
+        """Return the requests. A router raises for `sample_weight` that has none."""
+        from sklearn.utils.metadata_routing import MetadataRequest
 
-    def _apply_rowwise(
-        self, function: RowFunction, values: Any, names: FeatureNames, out: Any = None
-    ) -> Array:
-        """Return `function(model, source)`. After `missing="impute"`, NaN is filled first."""
-        state = self._get_state()
-        if is_mapped_row(values) and out is None:
-            return self._apply_rowwise(function, values[None], names)[0]
-        model = state.get_model()
-        if state.parameters.get("missing") == "impute":
-            function = functools.partial(_apply_to_filled_rows, function)
-        is_stacked = getattr(values, "ndim", 2) > 2 and not model.batch_shape
-        stored_rows = create_row_source(values) if is_stacked else None
-        source = stored_rows or create_source(values)
-        state.validate_columns(source, names)
-        result = apply_rowwise(model, source, function, self._get_parameters()["device"], out)
-        if stored_rows and out is None:
-            return result.reshape(*values.shape[:-1], *result.shape[1:])
-        return result
+        request = MetadataRequest(owner=self)
+        for method, alias in {
+            "fit": None,
+            "partial_fit": None,
+            **dict(self._weight_requests),
+        }.items():
+            getattr(request, method).add_request(param="sample_weight", alias=alias)
+        return request
 
-    def _format_output(self, values: Array, get_names: Callable[[], Any], original: Any) -> Any:
-        """Return `values` as `set_output` has requested, with the index of `original`."""
-        output_format = self._get_output_format()
-        if output_format == "default":
-            return values
-        return dataframes.create_dataframe(values, get_names(), output_format, original)
+    def _set_weight_request(self, method: str, alias: bool | str | None) -> Self:
+        if not (alias is None or isinstance(alias, bool) or str(alias).isidentifier()):
+            raise ValueError(f"sample_weight must be True, False, None or a name; got {alias!r}.")
+        sklearn = sys.modules.get("sklearn")
+        if not (sklearn and sklearn.get_config()["enable_metadata_routing"]):
+            raise RuntimeError(
+                f"set_{method}_request has no effect without metadata routing. First call "
+                "sklearn.set_config(enable_metadata_routing=True)."
+            )
+        self._weight_requests = tuple({**dict(self._weight_requests), method: alias}.items())
+        return self
 
-    def _get_input_names(self) -> list[str]:
-        state = self._get_state()
-        return list(state.feature_names or (f"x{i}" for i in range(state.feature_count)))
+    def __repr__(self) -> str:
+        defaults = self._get_defaults()
+        changed = [
+            f"{k}={v!r}" for k, v in self.get_params().items() if repr(v) != repr(defaults[k])
+        ]
+        return f"{type(self).__name__}({', '.join(changed)})"
 
+    def __sklearn_clone__(self) -> Self:
+        clone = type(self)(**copy.deepcopy(self.get_params()))
+        names = vars(self).keys() & {"_output_format", "_weight_requests"}
+        vars(clone).update({name: vars(self)[name] for name in names})
+        return clone
 
-def _apply_to_filled_rows(function: RowFunction, model: Model, source: Source) -> Array:
-    return function(model, fill_missing(model, source))
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import InputTags, Tags, TargetTags, TransformerTags
+
+        return Tags(
+            estimator_type=None,
+            target_tags=TargetTags(required=False),
+            transformer_tags=TransformerTags(preserves_dtype=["float64", "float32"]),
+            input_tags=InputTags(sparse=True),
+        )
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._state is not None
+
+    def __getstate__(self) -> State:
+        attributes = dict(vars(self))
+        return {
+            "version": PICKLE_VERSION,
+            "fit": encode_fit_state(attributes.pop("_state", None)),
+            "output": attributes.pop("_output_format", None),
+            "attributes": attributes,  # the parameters, and whatever a subclass has added
+        }
+
+    def __setstate__(self, state: State) -> None:
+        if "version" not in state:
+            state = upgrade_estimator_state(state)
+        validate_pickle_version(state)
+        vars(self).update(self._get_defaults() | state["attributes"])  # a parameter may be newer
+        vars(self).pop("n_features_in_", None)  # which releases up to 0.2.0 stored
+        self.set_output(transform=state["output"])
+        if fit_state := decode_fit_state(state["fit"]):
+            self.fit_state_ = fit_state

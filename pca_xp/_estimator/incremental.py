@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pca_xp._backends.preprocessing import Array
-from pca_xp._core.entry import wrap_public_members
-from pca_xp._core.locks import get_lock
+from pca_xp._backends.arrays import Array
+from pca_xp._core.entry import get_lock, wrap_public_members
 from pca_xp._core.options import validate_integer
-from pca_xp._estimator.dataframes import FeatureNames
+from pca_xp._data.frames import FeatureNames
 from pca_xp._estimator.pca import PCA
+from pca_xp._fit.state import FitState
 from pca_xp._model.ranges import widen_for_squares
 
 _DEFAULTS = PCA().get_params()
@@ -52,18 +52,19 @@ class IncrementalPCA(PCA):
     ) -> Self:
         """Add a batch of shape (n, d). It is checked whatever `check_input` is."""
         with get_lock(self):
-            return self._set_state(self._add_batch(self._state, X, sample_weight))
+            self.fit_state_ = self._add_batch(self._state, X, sample_weight)
+        return self
 
     @property
     def n_samples_seen_(self) -> Any:
         """The number of rows so far, or the sum of their weights."""
-        accumulator = self._get_state().accumulator
+        accumulator = self.fit_state_.accumulator
         return accumulator.get_statistics().sample_count if accumulator else self.n_samples_
 
     @property
     def batch_size_(self) -> int:
         """`batch_size`, or scikit-learn's default for it."""
-        return self.batch_size or 5 * self._get_state().feature_count
+        return self.batch_size or 5 * self.fit_state_.feature_count
 
     @property
     def var_(self) -> Array:
@@ -79,8 +80,8 @@ class IncrementalPCA(PCA):
                 validate_integer(name, value, 1, " or None")
         return _DEFAULTS | vars(self)
 
-    def _fit_values(self, values: Any, names: FeatureNames, sample_weight: Any) -> Self:
+    def _fit_values(self, values: Any, names: FeatureNames, sample_weight: Any) -> FitState:
         state = self._add_batch(None, values, sample_weight)
         state.feature_names = names
         state.get_model()  # so that too few rows raise now
-        return self._set_state(state)
+        return state

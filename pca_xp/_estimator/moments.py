@@ -3,30 +3,39 @@
 from dataclasses import dataclass
 from typing import Any
 
+from pca_xp._backends.arrays import Array
 from pca_xp._backends.numpy import NUMPY_BACKEND
-from pca_xp._backends.preprocessing import Array
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.atomic_write import PathLike
 from pca_xp._core.entry import entry_point, wrap_public_members
-from pca_xp._data.aggregation import compute_streaming_statistics
 from pca_xp._data.dispatch import attach_sample_weight
 from pca_xp._data.factor import merge_without_loss
+from pca_xp._data.first_pass import compute_streaming_statistics
+from pca_xp._data.frames import FeatureNames, extract_values_and_names
 from pca_xp._data.statistics import SufficientStatistics
 from pca_xp._data.validation import validate_row_count
-from pca_xp._estimator import legacy_states, serialization
 from pca_xp._estimator.arguments import create_training_source
-from pca_xp._estimator.dataframes import FeatureNames
-from pca_xp._estimator.frame_values import extract_values_and_names
-from pca_xp._estimator.stream_tensors import decode_stream, encode_stream
-from pca_xp._estimator.tensor_file import (
+from pca_xp._fit.stream import StatisticsAccumulator, validate_stream_memory
+from pca_xp._model.ranges import select_square_dtype
+from pca_xp._storage.files import (
     FileFormat,
     Tensors,
     read_tensor_file,
     validate_name_count,
     write_tensor_file,
 )
-from pca_xp._fit.accumulator import StatisticsAccumulator, validate_stream_memory
-from pca_xp._model.ranges import select_square_dtype
+from pca_xp._storage.legacy import upgrade_moments_state
+from pca_xp._storage.records import (
+    PICKLE_VERSION,
+    State,
+    decode_feature_names,
+    decode_statistics,
+    decode_stream,
+    encode_feature_names,
+    encode_statistics,
+    encode_stream,
+    validate_pickle_version,
+)
 
 _FORMAT = FileFormat("pca_xp.moments", 2, "saved Moments", "Moments.save")
 
@@ -40,18 +49,18 @@ class Moments:
     accepts the result.
     """
 
-    _statistics: SufficientStatistics
-    _feature_names: FeatureNames = None
+    statistics: SufficientStatistics  # internal; `count`, `mean` and `covariance` describe it
+    feature_names: FeatureNames = None
 
     @property
     def count(self) -> float:
         """The number of rows, or the sum of their weights."""
-        return self._statistics.sample_count
+        return self.statistics.sample_count
 
     @property
     def mean(self) -> Array:
         """The mean of each column: (d,), in the dtype of a fit. Raises ValueError without rows."""
-        statistics = self._statistics
+        statistics = self.statistics
         if not statistics.row_count:
             raise ValueError("These moments summarize 0 rows, which have no mean. Add some rows.")
         mean = statistics.mean_high + statistics.mean_low
@@ -60,7 +69,7 @@ class Moments:
     @property
     def covariance(self) -> Array:
         """The covariance, divided by count − 1: (d, d). Raises ValueError if count <= 1."""
-        statistics = self._statistics
+        statistics = self.statistics
         validate_row_count(statistics.row_count, statistics.weight_sum)
         origin = get_backend(statistics.scatter_matrix)
         with origin.enforce_full_precision():
@@ -71,11 +80,11 @@ class Moments:
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file for `load_moments`, atomically. Raises OSError."""
-        tensors = encode_stream(StatisticsAccumulator(None, self._statistics))
-        write_tensor_file(path, _FORMAT, tensors, self._feature_names, {})
+        tensors = encode_stream(StatisticsAccumulator(None, self.statistics))
+        write_tensor_file(path, _FORMAT, tensors, self.feature_names, {})
 
     def __repr__(self) -> str:
-        return f"Moments(count={self.count}, n_features={self._statistics.feature_count})"
+        return f"Moments(count={self.count}, n_features={self.statistics.feature_count})"
 
     def __radd__(self, other: Any) -> "Moments":
         return self if other == 0 else NotImplemented  # the start value of `sum`
@@ -84,7 +93,8 @@ class Moments:
     def __add__(self, other: "Moments") -> "Moments":
         if not isinstance(other, Moments):
             return NotImplemented
-        (left, left_names), (right, right_names) = unwrap_moments(self), unwrap_moments(other)
+        left, right = self.statistics, other.statistics
+        left_names, right_names = self.feature_names, other.feature_names
         if left.feature_count != right.feature_count:
             raise ValueError(
                 f"Moments of {left.feature_count} and of {right.feature_count} features cannot be "
@@ -98,26 +108,21 @@ class Moments:
                 )
         return Moments(merge_without_loss(left, right), left_names or right_names)
 
-    def __getstate__(self) -> serialization.State:
+    def __getstate__(self) -> State:
         return {
-            "version": serialization.PICKLE_VERSION,
-            "statistics": serialization.encode_statistics(self._statistics),
-            "feature_names": serialization.encode_feature_names(self._feature_names),
+            "version": PICKLE_VERSION,
+            "statistics": encode_statistics(self.statistics),
+            "feature_names": encode_feature_names(self.feature_names),
         }
 
-    def __setstate__(self, state: serialization.State) -> None:
+    def __setstate__(self, state: State) -> None:
         if "version" not in state:
-            state = legacy_states.upgrade_moments_state(state)
-        serialization.validate_pickle_version(state)
+            state = upgrade_moments_state(state)
+        validate_pickle_version(state)
         vars(self).update(
-            _statistics=serialization.decode_statistics(state["statistics"]),
-            _feature_names=serialization.decode_feature_names(state["feature_names"]),
+            statistics=decode_statistics(state["statistics"]),
+            feature_names=decode_feature_names(state["feature_names"]),
         )
-
-
-def unwrap_moments(moments: Moments) -> tuple[SufficientStatistics, FeatureNames]:
-    """Return the contents of `moments`, for the other modules of this package."""
-    return moments._statistics, moments._feature_names  # noqa: SLF001
 
 
 @entry_point

@@ -1,42 +1,67 @@
 """The `PCA` estimator."""
 
+import functools
+import numbers
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
+
+from pca_xp._backends.arrays import Array
 from pca_xp._backends.numpy import NUMPY_BACKEND
-from pca_xp._backends.preprocessing import Array
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.atomic_write import PathLike
-from pca_xp._core.entry import entry_point, wrap_public_members
-from pca_xp._core.locks import get_lock
-from pca_xp._core.options import validate_n_components
+from pca_xp._core.dtype_limits import HostArray
+from pca_xp._core.entry import entry_point, get_lock, wrap_public_members
+from pca_xp._core.errors import InvalidStateError
+from pca_xp._core.options import NO_WHITENING, Whitening, validate_n_components, validate_whitening
+from pca_xp._core.report import FitReport
+from pca_xp._data.dispatch import create_source, is_dask_array
+from pca_xp._data.frames import (
+    FeatureNames,
+    are_string_names,
+    create_feature_table,
+    extract_values_and_names,
+    format_component_names,
+    validate_feature_names,
+)
+from pca_xp._data.validation import validate_shape
 from pca_xp._estimator import pytree
-from pca_xp._estimator.analysis import AnalysisMethods
 from pca_xp._estimator.arguments import (
     center_padding,
-    create_options,
+    create_supplementary_source,
     create_training_source,
+    is_batch_iterable,
+    iterate_matrices,
     select_backend,
+    validate_same_rows,
 )
-from pca_xp._estimator.attributes import FittedAttributes
-from pca_xp._estimator.batches import is_batch_iterable, iterate_matrices
-from pca_xp._estimator.dataframes import FeatureNames
-from pca_xp._estimator.fit_state import FitState, add_batch
-from pca_xp._estimator.frame_values import extract_values_and_names
-from pca_xp._estimator.model_file import ModelFile, read_model_file, write_model_file
-from pca_xp._estimator.moments import Moments, unwrap_moments
-from pca_xp._estimator.row_methods import RowMethods
-from pca_xp._fit.accumulator import StatisticsAccumulator
+from pca_xp._estimator.base import Estimator
+from pca_xp._estimator.moments import Moments
+from pca_xp._estimator.rotation import RotatedComponents
+from pca_xp._estimator.rows import RowMapper, is_mapped_row, validate_output
+from pca_xp._estimator.summary import Summary, create_summary
 from pca_xp._fit.component_count import select_truncated_count
-from pca_xp._fit.planner import validate_stream_options
-from pca_xp._fit.variants import fit_on_backend
+from pca_xp._fit.outlier_limits import OutlierLimits, compute_outlier_limits
+from pca_xp._fit.planner import create_options, validate_stream_options
+from pca_xp._fit.state import FitState, add_batch, fit_on_backend
+from pca_xp._fit.stream import StatisticsAccumulator
+from pca_xp._model import diagnostics, interpretation
+from pca_xp._model.incomplete import copy_rows, exclude_empty_rows, fill_missing
+from pca_xp._model.interpretation import compute_correlations
+from pca_xp._model.model import Model
+from pca_xp._model.ranges import widen_for_squares
+from pca_xp._model.transforms import apply_transform, transform_small_input, unwhiten_scores
+from pca_xp._storage.files import read_model_file, write_model_file
 
 # `whiten` and `whiten_eps` apply when a model is used, and these when it is fitted.
 _FIT_PARAMETER_NAMES = (
     *("n_components", "center", "standardize", "batched", "missing"),
     *("svd_solver", "tol", "random_state"),
 )
+_TABLE_KINDS = "loadings", "correlations", "contributions"
 _get_fit_values = operator.itemgetter(*_FIT_PARAMETER_NAMES)
 
 
@@ -47,18 +72,21 @@ class _IncrementalFitMethod:
         self._method = entry_point(method)
 
     def __get__(self, pca: "PCA | None", owner: type | None = None) -> Callable[..., "PCA"]:
-        if pca is not None and (state := get_fit_state(pca)):
-            state.validate_resumable()
+        if pca is not None and pca.__sklearn_is_fitted__():
+            pca.fit_state_.validate_resumable()
         return self._method.__get__(pca, owner)
 
 
 @wrap_public_members
-class PCA(FittedAttributes, RowMethods, AnalysisMethods):
+class PCA(Estimator):
     """Principal component analysis, exact, in the library and on the device of the data.
 
     float64 and 32- or 64-bit integers are fitted in float64, and other real dtypes in float32.
     A method raises ValueError for invalid parameters or data, and then changes nothing. Before a
     fit, it raises an error that is both a ValueError and an AttributeError.
+
+    The fitted arrays have the library, device and dtype of the fit, and a batched fit adds leading
+    axes. Each read returns a new or read-only array, so that editing it cannot change the model.
 
     Parameters
     ----------
@@ -99,6 +127,7 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
     array([-4.472,  0.   ,  4.472])
     """
 
+    _output_prefix = "pca"
     _accepts_variance_ratio = True
 
     def __init__(
@@ -136,6 +165,8 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
         self.n_oversamples = n_oversamples
         self.power_iteration_normalizer = power_iteration_normalizer
 
+    # Fitting
+
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit `X` of shape (n, d), its `Moments`, or an iterable of such batches in one pass.
 
@@ -143,18 +174,13 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
         MemoryError if the solver cannot fit on the device, and `numpy.linalg.LinAlgError` if every
         solver fails.
         """
-        if self._is_stream(X):
-            return self._fit_batches(X, sample_weight)
-        if not isinstance(X, Moments):
-            return self._fit_values(*self._extract_training_values(X), sample_weight)
-        if sample_weight is not None:
-            raise ValueError("Moments cannot be reweighted. Pass sample_weight to moments().")
-        parameters, (statistics, names) = self._get_parameters(), unwrap_moments(X)
-        options = create_options(parameters)
-        validate_stream_options(options)
-        accumulator = StatisticsAccumulator(options, statistics)
-        model, parameters = accumulator.compute_model(), _select_fit_parameters(parameters)
-        return self._set_state(FitState(model.feature_count, names, model, accumulator, parameters))
+        if isinstance(X, Moments):
+            self.fit_state_ = self._fit_moments(X, sample_weight)
+        elif self._is_stream(X):
+            self.fit_state_ = self._fit_batches(X, sample_weight)
+        else:
+            self.fit_state_ = self._fit_values(*self._extract_training_values(X), sample_weight)
+        return self
 
     @_IncrementalFitMethod
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -163,7 +189,8 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
         Several threads may call it at once.
         """
         with get_lock(self):
-            return self._set_state(self._add_batch(self._state, X, sample_weight))
+            self.fit_state_ = self._add_batch(self._state, X, sample_weight)
+        return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Call `fit`, then return `transform(X)`."""
@@ -175,11 +202,11 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
                 "each batch."
             )
         values, names = self._extract_training_values(X)
-        fitted = self._copy_parameters()._fit_values(values, names, sample_weight)  # noqa: SLF001
-        if sample_weight is not None and fitted._model.batch_shape:  # noqa: SLF001
-            values = center_padding(fitted._model, values, sample_weight)  # noqa: SLF001
-        scores = fitted._transform_values(X, values, names)  # noqa: SLF001 - it may raise
-        self._set_state(fitted._get_state())  # noqa: SLF001
+        state = self._fit_values(values, names, sample_weight)
+        if sample_weight is not None and (model := state.get_model()).batch_shape:
+            values = center_padding(model, values, sample_weight)
+        scores = self._transform_values(self._create_mapper(state), values, names, X)
+        self.fit_state_ = state  # only now, because the transform may raise
         return scores
 
     def truncate_components(self, n_components: int | float) -> Self:
@@ -188,23 +215,284 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
         It reads no data, so it keeps any imputation and cannot continue a stream. Raises ValueError
         if the result would need more components than this fit has.
         """
-        state = self._get_state()
-        model = state.get_model()
-        count = select_truncated_count(model, validate_n_components(n_components))
-        if not self._accepts_variance_ratio:
-            n_components = count
-        truncated = self._copy_parameters().set_params(n_components=n_components)
-        parameters = {**state.parameters, "n_components": n_components}
-        model = model.truncate_components(count)
-        state = FitState(
-            state.feature_count,
-            state.feature_names,
-            model,
-            None,
-            parameters,
-            is_weighted=state.is_weighted,
+        state = self.fit_state_
+        count = select_truncated_count(state.get_model(), validate_n_components(n_components))
+        n_components = n_components if self._accepts_variance_ratio else count
+        truncated = type(self).__new__(type(self))  # a subclass keeps its own attributes
+        vars(truncated).update(vars(self), n_components=n_components)
+        truncated.fit_state_ = replace(
+            state,
+            model=state.get_model().truncate_components(count),
+            accumulator=None,
+            parameters={**state.parameters, "n_components": n_components},
         )
-        return truncated._set_state(state)  # noqa: SLF001
+        return truncated
+
+    # Applying the fit to rows. Finite input that overflows the result's dtype raises ValueError.
+
+    def transform(self, X: Any, *, out: Any = None) -> Any:
+        """Return the scores: (..., n, d) gives (..., n, k), or (..., n, d) with `whiten="zca"`.
+
+        They are in the library and on the device of `X`. Floating input keeps its dtype.
+
+        With `out`, a floating array or memory map of that shape, they are written into it a block
+        at a time, and `out` is returned. If a row raises, earlier rows may have been written.
+        """
+        mapper = self._create_mapper()
+        values, names = mapper.extract_values(X)
+        if out is None:
+            return self._transform_values(mapper, values, names, X)
+        validate_output(out, values, len(self._get_score_names(mapper.state)))
+        transform = functools.partial(apply_transform, whitening=self._whitening)
+        return mapper.map_values(transform, values, names, out)
+
+    def inverse_transform(self, X: Any) -> Any:
+        """Return the rows that have the scores `X`, in the units of the data: (..., d)."""
+        if is_mapped_row(X):
+            return self.inverse_transform(X[None])[0]
+        mapper, whitening = self._create_mapper(), self._whitening
+        model = mapper.state.get_model()
+        if (rows := transform_small_input(model, X, whitening, is_inverse=True)) is not None:
+            return mapper.format_rows(rows, X)
+        values, names = extract_values_and_names(X)
+        source = create_source(values)
+        score_count = model.feature_count if whitening.kind == "zca" else model.component_count
+        if source.known_shape[-1] != score_count:
+            raise ValueError(
+                f"X has {source.known_shape[-1]} columns, but the scores of this PCA have "
+                f"{score_count}. Pass what transform returned."
+            )
+        if names and set(names) == set(score_names := self._get_score_names(mapper.state)):
+            validate_feature_names(tuple(score_names), names)
+        invert = functools.partial(apply_transform, whitening=whitening, is_inverse=True)
+        return mapper.format_rows(mapper.map_source(invert, source), X)
+
+    def compute_residuals(self, X: Any) -> Any:
+        """Return `X` minus its reconstruction from the components, in its own units: (..., d)."""
+        mapper = self._create_mapper()
+        return mapper.format_rows(mapper.map_rows(diagnostics.compute_residuals, X), X)
+
+    def impute_missing(self, X: Any) -> Any:
+        """Return a copy of `X` with only its missing entries replaced: (..., d).
+
+        Raises ValueError unless the fit had `missing="impute"`, and for sparse `X`.
+        """
+        mapper = self._create_mapper()
+        if not mapper.state.is_imputing:
+            raise ValueError("impute_missing requires a fit with missing='impute'. Refit with it.")
+        return mapper.format_rows(mapper.map_rows(copy_rows, X), X)
+
+    def hotelling_t2(self, X: Any) -> Array:
+        """Return each row's squared Mahalanobis distance within the components: (...,)."""
+        return self._create_mapper().map_rows(diagnostics.compute_hotelling_t2, X)
+
+    def reconstruction_error(self, X: Any) -> Array:
+        """Return each row's squared distance from the components, after scaling: (...,)."""
+        return self._create_mapper().map_rows(diagnostics.compute_reconstruction_error, X)
+
+    def compute_cos2(self, X: Any) -> Any:
+        """Return the fraction of each row's squared length on each component: (..., k)."""
+        mapper = self._create_mapper()
+        values = mapper.map_rows(interpretation.compute_cos2, X)
+        return mapper.format_output(values, lambda: format_component_names(values.shape[-1]), X)
+
+    # Probabilistic PCA
+
+    def score_samples(self, X: Any) -> Array:
+        """Return the log-likelihood of each row under probabilistic PCA: (...,).
+
+        Raises ValueError if the model's covariance is singular.
+        """
+        return self._create_mapper().map_rows(diagnostics.compute_log_likelihood, X)
+
+    def score(self, X: Any, y: Any = None) -> Any:
+        """Return the mean of `score_samples(X)` as a float; for a batched fit, as an array."""
+        is_batched = bool(self._model.batch_shape)
+        return diagnostics.compute_mean_score(self.score_samples(X), is_batched=is_batched)
+
+    def get_covariance(self) -> Array:
+        """Return the covariance of probabilistic PCA, in the units of the data: (d, d)."""
+        return diagnostics.compute_covariance(self._model)
+
+    def get_precision(self) -> Array:
+        """Return the inverse of `get_covariance()`. Raises ValueError if that is singular."""
+        return diagnostics.compute_precision(self._model)
+
+    # Interpreting the fit
+
+    def summary(self) -> Summary:
+        """Return a table of each component's variance. Raises ValueError for a batched fit."""
+        return create_summary(self._model)
+
+    def create_feature_table(self, kind: str = "loadings") -> Any:
+        """Return the "loadings", "correlations" or "contributions" with a row for each feature.
+
+        The data frame is of the library of `set_output`, and by default of pandas.
+        """
+        mapper = self._create_unbatched_mapper("create_feature_table")
+        if not (isinstance(kind, str) and kind in _TABLE_KINDS):
+            raise ValueError(f"kind must be one of {', '.join(_TABLE_KINDS)}; got {kind!r}.")
+        values = getattr(self, f"{kind}_")
+        return create_feature_table(values, mapper.state.input_names, mapper.output_format)
+
+    def rotate_components(
+        self, method: str = "varimax", *, normalize: bool = True
+    ) -> RotatedComponents:
+        """Return the "varimax" or "promax" rotation of the loadings. This PCA does not change.
+
+        `normalize` is Kaiser's: each feature then has the same weight in the varimax criterion.
+        Raises ValueError if the fit is batched, or has a component of zero variance.
+        """
+        mapper = self._create_unbatched_mapper("rotate_components")
+        return RotatedComponents(mapper, method, normalize=normalize)
+
+    def correlate_features(self, X: Any, other: Any, *, sample_weight: Any = None) -> Any:
+        """Return the correlations (m, k) of the columns of `other` with the scores of `X`.
+
+        `other` has the shape (n, m) or (n,), and the rows of `X` in the same order. After
+        `missing="impute"`, each of its columns is correlated over its observed rows. After a
+        weighted fit, `sample_weight` is required.
+        """
+        mapper = self._create_unbatched_mapper("correlate_features")
+        _validate_weights_given(mapper.state, sample_weight, "correlate_features")
+        columns, names = create_supplementary_source(other, allows_missing=mapper.state.is_imputing)
+        scores = mapper.map_rows(functools.partial(apply_transform, whitening=NO_WHITENING), X)
+        scores = scores.compute() if is_dask_array(scores) else scores
+        validate_shape(scores.shape, "The X of correlate_features")
+        validate_same_rows(X, other, scores.shape[0], columns.shape[0])
+        model = mapper.state.get_model()
+        values = interpretation.correlate_with_scores(model, scores, columns, sample_weight)
+        if mapper.output_format == "default":
+            return values
+        names = names or tuple(f"x{i}" for i in range(columns.shape[1]))
+        return create_feature_table(values, names, mapper.output_format)
+
+    def compute_outlier_limits(
+        self, X: Any, alpha: float = 0.05, *, sample_weight: Any = None
+    ) -> OutlierLimits:
+        """Return the `hotelling_t2` and `reconstruction_error` that `alpha` of the rows exceed.
+
+        The limits assume Gaussian data. `X`, (n, d), is the training data, parts of which are
+        fitted again to find the limits for new rows, or else typical held-out rows. After a
+        weighted fit, `sample_weight` is required.
+        """
+        mapper = self._create_unbatched_mapper("compute_outlier_limits")
+        if not (isinstance(alpha, numbers.Real) and 0 < float(alpha) < 1):
+            raise ValueError(f"alpha must be a number in (0, 1), such as 0.05; got {alpha!r}.")
+        state, (values, names) = mapper.state, mapper.extract_values(X)
+        source, model = create_source(values), state.get_model()
+        validate_shape(source.known_shape, "The X of compute_outlier_limits")
+        state.validate_columns(source, names)
+        _validate_weights_given(state, sample_weight, "compute_outlier_limits")
+        options = create_options({**self._get_parameters(), **state.parameters})
+        with source.backend.enforce_full_precision():
+            completed = fill_missing(model, source) if state.is_imputing else source
+            if is_imputed := completed is not source:
+                sample_weight = exclude_empty_rows(source, sample_weight)
+            return compute_outlier_limits(
+                model, completed, sample_weight, options, float(alpha), is_imputed=is_imputed
+            )
+
+    # Fitted attributes
+
+    @property
+    def components_(self) -> Array:
+        """The principal axes, as orthonormal rows: (k, d)."""
+        return self._compute_array(lambda model: model.backend.expose_array(model.components))
+
+    @property
+    def singular_values_(self) -> Array:
+        """The singular values of the centered and scaled data, descending: (k,)."""
+        return self._compute_array(lambda model: _copy_row(model, model.singular_values))
+
+    @property
+    def explained_variance_(self) -> Array:
+        """The variance along each component, divided by n − 1: (k,).
+
+        It is float64 if float32 cannot represent it. Raises ValueError if float64 cannot either.
+        """
+        return self._compute_array(
+            lambda model: widen_for_squares(model).standard_deviations[..., 0, :] ** 2
+        )
+
+    @property
+    def explained_variance_ratio_(self) -> Array:
+        """Each component's fraction of the total variance: (k,)."""
+        return self._compute_array(lambda model: model.variance_ratios[..., 0, :])
+
+    @property
+    def noise_variance_(self) -> Array:
+        """The discarded variance, divided by d − k: ()."""
+        variance = self._compute_array(
+            lambda model: (widen_for_squares(model).noise_deviation ** 2)[..., 0, 0]
+        )
+        return variance[()] if variance.ndim == 0 else variance  # a NumPy scalar is a float
+
+    @property
+    def loadings_(self) -> Array:
+        """The components as columns, each times its standard deviation: (d, k).
+
+        With `standardize=True`, these are the correlations of the columns with the scores.
+        """
+        return self._compute_array(lambda model: unwhiten_scores(model, model.components.mT))
+
+    @property
+    def mean_(self) -> Array:
+        """What is subtracted from each row: (d,). Zeros with `center=False`."""
+        return self._compute_array(lambda model: (model.mean_high + model.mean_low)[..., 0, :])
+
+    @property
+    def scale_(self) -> Array | None:
+        """What each column is divided by: (d,). None unless `standardize=True`."""
+        return self._compute_array(lambda model: _copy_row(model, model.scale))
+
+    @property
+    def n_components_(self) -> int:
+        """k."""
+        return self._model.component_count
+
+    @property
+    def n_samples_(self) -> Any:
+        """The row count or the weight sum; a NumPy array if each matrix has its own weights."""
+        weight_sum = self._model.weight_sum
+        return weight_sum[..., 0].copy() if isinstance(weight_sum, np.ndarray) else weight_sum
+
+    @property
+    def svd_solver_(self) -> str:
+        """The solver that computed the result."""
+        return self._model.solver_name
+
+    @property
+    def fit_report_(self) -> FitReport:
+        """Each solver that the fit tried. A model from `load` has no attempts."""
+        return self._model.report
+
+    @property
+    def contributions_(self) -> Array:
+        """Each feature's fraction of each component; a column sums to 1: (d, k)."""
+        return self._compute_array(lambda model: model.components.mT**2)
+
+    @property
+    def correlations_(self) -> Array:
+        """The correlation of each feature with each score; 0 if either is constant: (d, k).
+
+        Raises ValueError if the model comes from an older file, or is too imprecise for a feature.
+        """
+        return self._compute_array(compute_correlations)
+
+    @property
+    def parallel_variances_(self) -> Array:
+        """The thresholds of `n_components="parallel"`, for kept and discarded components."""
+        variances = self._model.annotations.parallel_variances
+        if variances is None:
+            raise InvalidStateError(
+                "parallel_variances_ exists only after a fit with n_components='parallel'."
+            )
+        return self._compute_array(
+            lambda model: model.backend.from_host(np.array(variances), model.dtype)
+        )
+
+    # Storing the fit, and scikit-learn's protocol
 
     def save(self, path: PathLike, *, resumable: bool = False) -> None:
         """Write the fit and its parameters to one safetensors file, atomically. Raises OSError.
@@ -212,51 +500,39 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
         With `resumable=True` the file holds the statistics of a stream instead of its result, so
         that `partial_fit` continues after `load`. That raises ValueError after `fit` of an array.
         """
-        state, parameters = self._get_state(), get_fit_parameters(self)
+        state = self.fit_state_
         if resumable and state.accumulator is None:
             raise ValueError(
                 "resumable=True requires a stream, but this model keeps only its components. "
                 "Fit it with partial_fit, or pass resumable=False."
             )
-        model, accumulator = (None, state.accumulator) if resumable else (state.get_model(), None)
-        write_model_file(
-            path, ModelFile(model, parameters, state.feature_names, accumulator, state.is_weighted)
-        )
+        model = None if resumable else state.get_model()
+        write_model_file(path, replace(state, model=model, parameters=get_fit_parameters(self)))
+
+    def get_feature_names_out(self, input_features: Any = None) -> HostArray:
+        """Return the names of the scores' columns: pca0, pca1, ..., or the input's with ZCA."""
+        state = self.fit_state_
+        if input_features is not None:
+            if are_string_names(state.feature_names):
+                validate_feature_names(state.feature_names, tuple(input_features))
+            if len(names := tuple(input_features)) != state.feature_count:
+                raise ValueError(
+                    f"input_features should have length equal to the {state.feature_count} "
+                    f"features of the fit, but has {len(names)}."
+                )
+            state = replace(state, feature_names=names, model=state.get_model())
+        return np.asarray(self._get_score_names(state), dtype=object)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = getattr(self, "missing", None) == "impute"
         return tags
 
-    def _copy_parameters(self) -> Self:
-        """Return an estimator that shares every attribute with this one, until it is fitted."""
-        other = object.__new__(type(self))
-        vars(other).update(vars(self))
-        return other
+    # The steps of a fit
 
-    def _extract_training_values(self, x: Any) -> tuple[Any, FeatureNames]:
-        missing = self._get_parameters()["missing"]
-        return extract_values_and_names(
-            x, allows_missing=isinstance(missing, str) and missing == "impute"
-        )
-
-    def _fit_values(self, values: Any, names: FeatureNames, sample_weight: Any) -> Self:
-        parameters = self._get_parameters()
-        options = create_options(parameters)
-        source = create_training_source(values, is_batched=options.batched)
-        backend = select_backend(parameters["device"], source)
-        model = fit_on_backend(source, sample_weight, options, backend)
-        parameters = _select_fit_parameters(parameters)
-        return self._set_state(
-            FitState(
-                source.known_shape[-1],
-                names,
-                model,
-                None,
-                parameters,
-                is_weighted=sample_weight is not None,
-            )
-        )
+    def _get_parameters(self) -> Mapping[str, Any]:
+        """Return a mapping that has the current value of each parameter of `PCA`."""
+        return vars(self)
 
     def _is_stream(self, x: Any) -> bool:
         """With `batched=True`, a list of matrices is one array of three axes."""
@@ -264,7 +540,40 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
             return False
         return not (isinstance(x, list | tuple) and create_options(self._get_parameters()).batched)
 
-    def _fit_batches(self, batches: Iterable[Any], sample_weight: Any) -> Self:
+    def _extract_training_values(self, x: Any) -> tuple[Any, FeatureNames]:
+        missing = self._get_parameters()["missing"]
+        is_imputing = isinstance(missing, str) and missing == "impute"
+        return extract_values_and_names(x, allows_missing=is_imputing)
+
+    def _fit_values(self, values: Any, names: FeatureNames, sample_weight: Any) -> FitState:
+        parameters = self._get_parameters()
+        options = create_options(parameters)
+        source = create_training_source(values, is_batched=options.batched)
+        backend = select_backend(parameters["device"], source)
+        return FitState(
+            feature_count=source.known_shape[-1],
+            feature_names=names,
+            model=fit_on_backend(source, sample_weight, options, backend),
+            parameters=_select_fit_parameters(parameters),
+            is_weighted=sample_weight is not None,
+        )
+
+    def _fit_moments(self, moments: Moments, sample_weight: Any) -> FitState:
+        if sample_weight is not None:
+            raise ValueError("Moments cannot be reweighted. Pass sample_weight to moments().")
+        parameters = self._get_parameters()
+        options = create_options(parameters)
+        validate_stream_options(options)
+        accumulator = StatisticsAccumulator(options, moments.statistics)
+        return FitState(
+            feature_count=moments.statistics.feature_count,
+            feature_names=moments.feature_names,
+            model=accumulator.compute_model(),
+            accumulator=accumulator,
+            parameters=_select_fit_parameters(parameters),
+        )
+
+    def _fit_batches(self, batches: Iterable[Any], sample_weight: Any) -> FitState:
         if sample_weight is not None:
             raise ValueError(
                 "sample_weight describes one array, but X is an iterable of batches. Call "
@@ -275,58 +584,64 @@ class PCA(FittedAttributes, RowMethods, AnalysisMethods):
             state = self._add_batch(state, batch, None)
         assert state is not None
         state.get_model()  # so that too few rows raise now
-        return self._set_state(state)
+        return state
 
     def _add_batch(self, state: FitState | None, x: Any, sample_weight: Any) -> FitState:
         parameters, (values, names) = self._get_parameters(), extract_values_and_names(x)
         options = create_options(parameters)
-        validate_stream_options(
-            options
-        )  # before the shape of the batch, whose remedy may not apply
+        validate_stream_options(options)  # first, because the remedy for a shape may not apply
         source = create_training_source(values, is_stream=True)
         backend = select_backend(parameters["device"], source)
         state = add_batch(state, source, options, names, sample_weight, backend)
         state.parameters = _select_fit_parameters(parameters)
         return state
 
+    # The steps of applying a fit
+
+    @property
+    def _model(self) -> Model:
+        return self.fit_state_.get_model()
+
+    @property
+    def _whitening(self) -> Whitening:
+        if self.whiten is False:
+            return NO_WHITENING
+        return validate_whitening(self.whiten, self._get_parameters()["whiten_eps"])
+
+    def _compute_array(self, function: Callable[[Model], Array]) -> Array:
+        model = self._model
+        with model.backend.enforce_full_precision():
+            return function(model)
+
+    def _create_mapper(self, state: FitState | None = None) -> RowMapper:
+        device = self._get_parameters()["device"]
+        return RowMapper(state or self.fit_state_, device, self._output_format)
+
+    def _create_unbatched_mapper(self, method_name: str) -> RowMapper:
+        if (mapper := self._create_mapper()).state.get_model().batch_shape:
+            raise ValueError(
+                f"{method_name} requires one PCA, but this fit is batched. "
+                "Fit each matrix separately."
+            )
+        return mapper
+
+    def _transform_values(
+        self, mapper: RowMapper, values: Any, names: FeatureNames, original: Any
+    ) -> Any:
+        state, whitening = mapper.state, self._whitening
+        scores = None if names else transform_small_input(state.get_model(), values, whitening)
+        if scores is None:
+            transform = functools.partial(apply_transform, whitening=whitening)
+            scores = mapper.map_values(transform, values, names)
+        return mapper.format_output(scores, lambda: self._get_score_names(state), original)
+
+    def _get_score_names(self, state: FitState) -> list[str]:
+        if self._whitening.kind == "zca":
+            return state.input_names
+        return [f"{self._output_prefix}{i}" for i in range(state.get_model().component_count)]
+
 
 pytree.register_class(PCA)
-
-
-def _select_fit_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(zip(_FIT_PARAMETER_NAMES, _get_fit_values(parameters), strict=True))
-
-
-def get_fit_parameters(pca: PCA) -> dict[str, Any]:
-    """Return the arguments of `PCA` that describe the fit of `pca`, and its current whitening.
-
-    `device` is omitted, because it describes the machine.
-    """
-    current = pca._get_parameters()  # noqa: SLF001
-    parameters = {name: current[name] for name in PCA().get_params() if name != "device"}
-    return parameters | dict(pca._get_state().parameters)  # noqa: SLF001
-
-
-def get_fit_state(pca: PCA) -> FitState | None:
-    """Return the state of `pca`, for the other modules of this package."""
-    return pca._state  # noqa: SLF001
-
-
-def set_fit_state(pca: PCA, state: FitState) -> PCA:
-    return pca._set_state(state)  # noqa: SLF001
-
-
-def create_estimator(contents: ModelFile) -> PCA:
-    pca = PCA().set_params(**contents.parameters)
-    model, _, feature_names, accumulator, is_weighted = contents
-    feature_count = model.feature_count if model else accumulator.get_statistics().feature_count  # type: ignore[union-attr]
-    parameters = _select_fit_parameters(vars(pca))
-    return set_fit_state(
-        pca,
-        FitState(
-            feature_count, feature_names, model, accumulator, parameters, is_weighted=is_weighted
-        ),
-    )
 
 
 @entry_point
@@ -335,6 +650,38 @@ def load(path: PathLike, like: Array | None = None) -> PCA:
 
     Raises OSError if the file cannot be read, and ValueError if it is damaged or too new.
     """
-    return create_estimator(
-        read_model_file(path, NUMPY_BACKEND if like is None else get_backend(like))
-    )
+    backend = NUMPY_BACKEND if like is None else get_backend(like)
+    return create_estimator(read_model_file(path, backend))
+
+
+def create_estimator(state: FitState) -> PCA:
+    """Return an estimator with this fit. `state.parameters` may have any argument of `PCA`."""
+    pca = PCA().set_params(**state.parameters)
+    pca.fit_state_ = replace(state, parameters=_select_fit_parameters(vars(pca)))
+    return pca
+
+
+def get_fit_parameters(pca: PCA) -> dict[str, Any]:
+    """Return the arguments of `PCA` that describe the fit of `pca`, and its current whitening.
+
+    `device` is omitted, because it describes the machine.
+    """
+    defaults, current = PCA().get_params(), vars(pca)
+    parameters = {name: current.get(name, defaults[name]) for name in defaults if name != "device"}
+    return parameters | dict(pca.fit_state_.parameters)
+
+
+def _select_fit_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(zip(_FIT_PARAMETER_NAMES, _get_fit_values(parameters), strict=True))
+
+
+def _validate_weights_given(state: FitState, sample_weight: Any, method_name: str) -> None:
+    if sample_weight is None and state.is_weighted:
+        raise ValueError(
+            f"This PCA was fitted with sample_weight, so {method_name} requires it too. Pass the "
+            "weights of the rows of X, or ones for rows that count equally."
+        )
+
+
+def _copy_row(model: Model, row: Array | None) -> Array | None:
+    return None if row is None else model.backend.copy(row[..., 0, :])

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pca_xp._core.floating_point import split_mean
+from pca_xp._core.dtype_limits import split_mean
 from pca_xp._core.report import FitReport
-from pca_xp._estimator.fit_state import FitState
+from pca_xp._fit.state import FitState
 from pca_xp._model.model import ARRAY_NAMES, Annotations, Model
 
 _registered_classes: set[type] = set()
@@ -60,5 +60,10 @@ def _unflatten_estimator(static: Any, leaves: Any) -> Any:
             weight_sum = np.reshape(weight_sum[1], weight_sum[0])
         details = solver_name, FitReport(), Annotations(*leaves[1]), max_count
         model = Model(*leaves[0], None, weight_sum, floor, *details)  # type: ignore[call-arg]
-        vars(estimator)["_state"] = FitState(feature_count, names, model, None, dict(parameters))
+        vars(estimator)["_state"] = FitState(
+            feature_count=feature_count,
+            feature_names=names,
+            model=model,
+            parameters=dict(parameters),
+        )
     return estimator

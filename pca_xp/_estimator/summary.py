@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._model.model import Model
 
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from pca_xp._backends.arrays import Array, Block, DType, preprocess
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array, Block, DType, preprocess
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.dense import DenseSource
 from pca_xp._model.model import Model, get_resolved_mask

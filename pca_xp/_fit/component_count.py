@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pca_xp._core.floating_point import EPSILON, HostArray
+from pca_xp._core.dtype_limits import EPSILON, HostArray
 from pca_xp._model.model import Model
 
 

@@ -12,9 +12,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from pca_xp._backends.preprocessing import Array, Block, preprocess
+from pca_xp._backends.arrays import Array, Block, preprocess
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import InvalidStateError, RangeError
-from pca_xp._core.floating_point import HostArray
 from pca_xp._core.options import Options
 from pca_xp._data.dispatch import attach_sample_weight
 from pca_xp._data.local import LocalSource

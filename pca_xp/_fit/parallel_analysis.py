@@ -10,12 +10,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from pca_xp._backends.arrays import Array
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.options import Options
-from pca_xp._data.memory import validate_memory
 from pca_xp._data.source import Source
+from pca_xp._data.validation import validate_memory
 from pca_xp._fit.pipeline import fit_source
 from pca_xp._model.interpretation import get_scaled_column_norms
 from pca_xp._model.model import Model

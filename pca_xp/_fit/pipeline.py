@@ -1,37 +1,49 @@
 """The one fit path: source, plan, statistics, standardization, solve, refine, model."""
 
+import math
+import operator
 import zlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import numpy as np
 
+from pca_xp._backends.fast_kernels import get_kernel_failures
 from pca_xp._backends.registry import get_backend
-from pca_xp._backends.selection import get_kernel_failures
-from pca_xp._core.errors import InsufficientPrecisionError, RangeError, SolverError
+from pca_xp._core.errors import (
+    InsufficientPrecisionError,
+    NonFiniteError,
+    RangeError,
+    SolverError,
+    TooFewRowsError,
+)
 from pca_xp._core.options import Options
 from pca_xp._core.report import FitReport, SolverAttempt
+from pca_xp._core.slicing import split_range
 from pca_xp._core.tolerance import get_tolerance
-from pca_xp._data.aggregation import compute_statistics
 from pca_xp._data.centered import CenteredMatrix, PassCounter
 from pca_xp._data.dense import DenseSource
 from pca_xp._data.factor import FactorSource
+from pca_xp._data.first_pass import compute_statistics
 from pca_xp._data.source import Source
 from pca_xp._data.standardization import Standardization, compute_column_scales
 from pca_xp._data.statistics import SufficientStatistics
 from pca_xp._data.validation import validate_row_count
 from pca_xp._fit.autodiff import attach_gradients
-from pca_xp._fit.batched import fit_batches
 from pca_xp._fit.component_count import compute_discarded_fraction
 from pca_xp._fit.planner import Strategy, create_graded_strategy, create_plan
 from pca_xp._fit.postprocessing import build_model
-from pca_xp._model.model import Model
+from pca_xp._model.model import Model, concatenate_batches
 from pca_xp._model.ranges import MAX_MAGNITUDES, MIN_DIVISORS, create_range_error
+from pca_xp._solvers import GRADED_SOLVER
 from pca_xp._solvers.graded import is_graded
 from pca_xp._solvers.problem import Abort, EigenProblem, EigenResult
-from pca_xp._solvers.refinement import solve_and_refine
-from pca_xp._solvers.registry import GRADED_SOLVER
-from pca_xp._solvers.transposed import solve_transposed
+from pca_xp._solvers.refinement import solve_and_refine, solve_transposed
+
+MAX_BATCH_SIZE = 8192  # the batched routines of cuSOLVER fail above about 32,000 matrices
+_MAX_WORKSPACE_BYTES = 1_200_000_000
+
 
 type _Data = Source | SufficientStatistics
 
@@ -166,7 +178,7 @@ def _create_problem(matrix: CenteredMatrix, options: Options, strategy: Strategy
     statistics, n_components = matrix.standardization.statistics, options.n_components
     count = options.get_max_component_count(statistics.row_count, statistics.feature_count)
     if n_components == "mle" and statistics.weight_sum < statistics.feature_count:
-        raise ValueError(
+        raise TooFewRowsError(
             f"n_components='mle' requires at least as many rows as columns, but X has "
             f"{statistics.sample_count} and {statistics.feature_count}. Pass an integer or a "
             "variance ratio."
@@ -221,3 +233,38 @@ def _can_succeed(strategy: Strategy, attempts: list[SolverAttempt]) -> bool:
         if attempt.outcome == "budget_exceeded" and strategy.solver.is_iterative and not is_cheaper:
             return False
     return True
+
+
+def fit_batches(source: DenseSource, fit_part: Callable[[DenseSource], Model]) -> Model:
+    backend = source.backend
+    *batch_shape, row_count, feature_count = source.shape
+    batch_size = math.prod(batch_shape)
+    if not batch_size:
+        raise ValueError(
+            f"X has the shape {source.shape}, an empty batch. Pass at least one matrix."
+        )
+    matrices = backend.xp.reshape(source.array, (batch_size, row_count, feature_count))
+    model = backend.cost_model
+    part_size = min(
+        model.block_bytes // max(2 * row_count * feature_count, 1),
+        _MAX_WORKSPACE_BYTES // max(model.batched_eigh_workspace_bytes, 1),
+    )
+    weights = source.weights
+    validate_row_count(source.positive_weight_row_count, source.weight_sum)
+
+    def select_part(indices: slice) -> DenseSource:
+        part = source.replace_array(matrices[indices, ...])
+        if weights is None or weights.ndim == 1:
+            return part
+        return part.attach_weights(backend.xp.reshape(weights, (-1, row_count))[indices, ...])
+
+    try:
+        models = backend.reduce_blocks(
+            lambda indices: [fit_part(select_part(indices))],
+            split_range(batch_size, min(max(part_size, 1), MAX_BATCH_SIZE)),
+            operator.iadd,
+        )
+    except NonFiniteError:
+        source.validate_finite()  # a part knows only its own indices
+        raise
+    return concatenate_batches(models, tuple(batch_shape))

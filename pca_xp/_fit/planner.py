@@ -2,26 +2,25 @@
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from pca_xp._backends.base import Backend
 from pca_xp._backends.cost_model import CostModel
-from pca_xp._backends.protocol import BlockKernels
+from pca_xp._backends.fast_kernels import get_fast_kernels
+from pca_xp._backends.kernels import BlockKernels, get_portable_kernels
 from pca_xp._backends.registry import get_backend
-from pca_xp._backends.selection import get_fast_kernels, get_portable_kernels
-from pca_xp._core.options import AUTOMATIC_SOLVERS, Options
+from pca_xp._core.options import AUTOMATIC_SOLVERS, Options, validate_parameters
 from pca_xp._core.report import Operand
 from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.dispatch import is_row_count_known
-from pca_xp._data.memory import can_allocate, validate_memory
-from pca_xp._data.partition import BY_ROWS, Partition
+from pca_xp._data.partition import BY_ROWS, Partition, SourceTraits
 from pca_xp._data.source import Source
 from pca_xp._data.statistics import SufficientStatistics
-from pca_xp._data.traits import SourceTraits
+from pca_xp._data.validation import can_allocate, validate_memory
+from pca_xp._solvers import GRADED_SOLVER, SOLVER_NAMES, SOLVERS, get_solver
 from pca_xp._solvers.operators import OperatorTraits
-from pca_xp._solvers.problem import EigenProblem
-from pca_xp._solvers.protocol import Solver
-from pca_xp._solvers.registry import GRADED_SOLVER, SOLVERS, get_solver
+from pca_xp._solvers.problem import EigenProblem, Solver
 from pca_xp._solvers.subspace_iteration import SubspaceIteration
 
 _MIN_REQUESTED_BUDGET_SECONDS = 0.1  # for an iteration that `svd_solver` names
@@ -345,3 +344,7 @@ def _filter_accurate(
         for kernels in candidates
         if kernels.get_error_bound(is_formed=is_formed).per_eigenvalue <= tolerance
     ]
+
+
+def create_options(parameters: Mapping[str, Any]) -> Options:
+    return validate_parameters(parameters, SOLVER_NAMES)

@@ -4,15 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array
-from pca_xp._core.floating_point import SAFE_MAGNITUDES
+from pca_xp._core.dtype_limits import SAFE_MAGNITUDES
 from pca_xp._core.options import Options
 from pca_xp._core.report import FitReport
 from pca_xp._core.tolerance import Tolerance
 from pca_xp._data.centered import CenteredMatrix
 from pca_xp._fit.component_count import select_most_likely_count
-from pca_xp._model.model import Annotations, HostVectors, Model, get_resolved_mask
+from pca_xp._model.model import Annotations, HostVectors, Model, get_resolved_mask, normalize_signs
 from pca_xp._model.ranges import (
     MIN_DIVISORS,
     compute_deviations,
@@ -87,19 +85,3 @@ def _validate_range(model: Model, options: Options) -> Model:
     if options.whitens and bits == 32:
         validate_whitening_range(model)  # float64 may succeed
     return model
-
-
-def normalize_signs(backend: Backend, components: Array, tolerance: Tolerance) -> Array:
-    """Make the largest loading of each component positive; of several that tie, the first."""
-    xp, tie_ratio = backend.xp, 1 - max(tolerance.rtol, 1e-7)
-    components = backend.to_contiguous(components)
-    if not backend.cost_model.read_seconds:  # on a CPU, this needs no temporary matrix
-        loadings = backend.to_host(components)
-        maxima, minima = loadings.max(axis=-1, keepdims=True), loadings.min(axis=-1, keepdims=True)
-        if (abs(sums := maxima + minima) > (1 - tie_ratio) * (maxima - minima)).all():  # no tie
-            return components * backend.from_host(np.sign(sums), components.dtype)
-    thresholds = backend.compute_max_magnitudes(components, -1) * tie_ratio
-    # Every loading that ties is clipped to the threshold, and `argmax` returns the first of them.
-    indices = xp.argmax(xp.minimum(abs(components), thresholds), axis=-1, keepdims=True)
-    entries = backend.take_row_entries(components, indices)
-    return components * (entries / abs(entries))

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from pca_xp._backends.arrays import Array
 from pca_xp._backends.base import Backend
 from pca_xp._backends.numpy import NUMPY_BACKEND
-from pca_xp._backends.preprocessing import Array
 from pca_xp._backends.registry import get_backend, is_array
 from pca_xp._backends.transfer import create_copier
 from pca_xp._core.slicing import split_range
 from pca_xp._data.dense import DenseSource
 from pca_xp._data.local import LocalSource
-from pca_xp._data.sliced import SlicedSource
 from pca_xp._data.source import Source
 from pca_xp._data.sparse import SparseSource
+from pca_xp._data.stored import SlicedSource
 from pca_xp._data.transferred import MAX_BLOCK_BYTES, BlockUploader, can_transfer
 
 _CPU_BLOCKS_PER_CALL = 8  # enough for every thread, and little memory

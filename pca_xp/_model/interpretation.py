@@ -4,17 +4,19 @@ The definitions are those of Abdi and Williams 2010, "Principal component analys
 """
 
 import operator
+from typing import Any
 
 import numpy as np
 
+from pca_xp._backends.arrays import Array, Block, preprocess
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array, Block, preprocess
 from pca_xp._backends.registry import get_backend
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import InvalidStateError
-from pca_xp._core.floating_point import HostArray
 from pca_xp._data.local import LocalSource
 from pca_xp._data.partition import Partition
 from pca_xp._data.source import Source
+from pca_xp._data.validation import validate_weights
 from pca_xp._model.diagnostics import convert_for_source, map_rows
 from pca_xp._model.model import Model, get_resolved_mask
 
@@ -108,7 +110,24 @@ def compute_cos2(model: Model, source: Source) -> Array:
     return map_rows(model, source, map_block, model.component_count, source.dtype)
 
 
-def correlate_columns(scores: Array, other: LocalSource, weights: Array | None) -> Array:
+def correlate_with_scores(
+    model: Model, scores: Array, other: LocalSource, sample_weight: Any
+) -> Array:
+    """Return the correlations (m, k) of the columns of `other`; 0 for an insignificant score."""
+    backend = get_backend(scores)
+    with backend.enforce_full_precision():
+        if not backend.xp.all(backend.xp.isfinite(scores)):
+            raise ValueError("X contains infinity or NaN. Drop such rows.")
+        if sample_weight is not None:
+            sample_weight = validate_weights(sample_weight, backend, (scores.shape[0],))
+        values = _correlate_columns(scores, other, sample_weight)
+        values *= backend.from_host(
+            get_resolved_mask(model.host_vectors, model.floor), values.dtype
+        )
+        return backend.cast(values, backend.get_working_dtype(scores.dtype))
+
+
+def _correlate_columns(scores: Array, other: LocalSource, weights: Array | None) -> Array:
     """Return the correlations (m, k) of the columns of `other`, each over its finite entries."""
     backend = get_backend(scores)
     xp, dtype = backend.xp, backend.accumulation_dtype

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from pca_xp._backends.arrays import Array, DType, Preprocessing
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array, DType, Preprocessing
 from pca_xp._backends.registry import get_backend
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.report import FitReport, SolverAttempt
+from pca_xp._core.tolerance import Tolerance
 
 
 class HostVectors(NamedTuple):
@@ -259,3 +260,19 @@ def concatenate_batches(parts: Sequence[Model], batch_shape: tuple[int, ...]) ->
         max_whitening_count=min(limits, default=None),
         **arrays,
     )
+
+
+def normalize_signs(backend: Backend, components: Array, tolerance: Tolerance) -> Array:
+    """Make the largest loading of each component positive; of several that tie, the first."""
+    xp, tie_ratio = backend.xp, 1 - max(tolerance.rtol, 1e-7)
+    components = backend.to_contiguous(components)
+    if not backend.cost_model.read_seconds:  # on a CPU, this needs no temporary matrix
+        loadings = backend.to_host(components)
+        maxima, minima = loadings.max(axis=-1, keepdims=True), loadings.min(axis=-1, keepdims=True)
+        if (abs(sums := maxima + minima) > (1 - tie_ratio) * (maxima - minima)).all():  # no tie
+            return components * backend.from_host(np.sign(sums), components.dtype)
+    thresholds = backend.compute_max_magnitudes(components, -1) * tie_ratio
+    # Every loading that ties is clipped to the threshold, and `argmax` returns the first of them.
+    indices = xp.argmax(xp.minimum(abs(components), thresholds), axis=-1, keepdims=True)
+    entries = backend.take_row_entries(components, indices)
+    return components * (entries / abs(entries))

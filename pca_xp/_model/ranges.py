@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from pca_xp._backends.arrays import DType
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import DType
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import RangeError
-from pca_xp._core.floating_point import HostArray
 from pca_xp._core.options import Whitening
 from pca_xp._model.model import HostVectors, Model, get_resolved_mask
 

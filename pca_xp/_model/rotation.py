@@ -2,8 +2,18 @@
 
 import numpy as np
 
-from pca_xp._core.floating_point import HostArray
+from pca_xp._backends.numpy import NUMPY_BACKEND
+from pca_xp._core.dtype_limits import HostArray
+from pca_xp._core.tolerance import Tolerance, get_tolerance
+from pca_xp._model.interpretation import (
+    compute_rounding_norm,
+    find_varying_columns,
+    get_loading_error,
+    get_scaled_column_norms,
+)
+from pca_xp._model.model import Model, get_resolved_mask, normalize_signs
 
+ROTATION_METHODS = "varimax", "promax"
 MAX_ITERATIONS = 10_000
 _PROMAX_POWER = 4
 _MIN_RELATIVE_GAIN = 1e-5  # at which the polar iteration, which converges slowly, ends
@@ -13,6 +23,21 @@ _DEPENDENCE_MESSAGE = (
     "promax gives nearly dependent components for these loadings, which happens if the features "
     "have different units. Fit with standardize=True or fewer components, or use varimax."
 )
+
+
+def rotate_model(model: Model, method: str, *, normalize: bool) -> tuple[HostArray, HostArray]:
+    """Return the rotation matrix, and the rotated variances divided by the first unrotated one."""
+    if not (isinstance(method, str) and method in ROTATION_METHODS):
+        raise ValueError(f"method must be 'varimax' or 'promax'; got {method!r}.")
+    if not isinstance(normalize, bool | np.bool_):
+        raise ValueError(f"normalize must be True or False; got {normalize!r}.")
+    rotate = compute_varimax_rotation if method == "varimax" else compute_promax_rotation
+    loadings = read_relative_loadings(model)
+    tolerance = get_tolerance(model.backend.get_bits(model.dtype))
+    matrix = rotate(loadings[_find_loaded_features(model, loadings)], normalize=normalize)
+    matrix, variances = order_columns(loadings, matrix, tolerance)
+    validate_rotation(matrix, variances, tolerance.rtol)
+    return matrix, variances
 
 
 def compute_varimax_rotation(loadings: HostArray, *, normalize: bool) -> HostArray:
@@ -102,3 +127,47 @@ def _compute_planar_angles(loadings: HostArray) -> HostArray:
     is_flat = np.hypot(sines, cosines) <= 1e-13 * (fourth_powers + fourth_powers[:, None])
     angles = np.triu(np.where(is_flat, 0.0, np.arctan2(sines, cosines) / 4), 1)
     return angles - angles.T
+
+
+def read_relative_loadings(model: Model) -> HostArray:
+    """Return the loadings on the host, divided by the first standard deviation."""
+    vectors = model.host_vectors
+    rank = int(get_resolved_mask(vectors, model.floor).sum())
+    if rank < model.component_count:
+        remedy = f"Fit with n_components <= {rank}" if rank else "Fit data that vary"
+        raise ValueError(
+            f"Only {rank} of the {model.component_count} components have a nonzero variance, and "
+            f"a rotation would mix in the others. {remedy}."
+        )
+    components = model.backend.to_host(model.components).astype(np.float64)
+    return components.T * (vectors.singular_values / vectors.singular_values[0])
+
+
+def _find_loaded_features(model: Model, loadings: HostArray) -> HostArray:
+    """Exclude the features whose loadings are rounding errors, which normalizing would magnify."""
+    lengths, largest = np.linalg.norm(loadings, axis=1), model.host_vectors.singular_values[0]
+    if model.annotations.column_norms is None:  # as in a file of release 0.1.0
+        return lengths > compute_rounding_norm(model) / largest
+    min_lengths = model.floor * get_scaled_column_norms(model) / largest + 8 * get_loading_error(
+        model
+    )
+    is_centered = model.annotations.column_means is None
+    return (lengths > min_lengths) & (find_varying_columns(model) | (not is_centered))
+
+
+def compute_score_correlations(matrix: HostArray) -> HostArray:
+    inverse = np.linalg.inv(matrix)
+    return inverse @ inverse.T
+
+
+def order_columns(
+    loadings: HostArray, matrix: HostArray, tolerance: Tolerance
+) -> tuple[HostArray, HostArray]:
+    """Return `matrix` with the order and the signs of components, and the variances."""
+    rotated = loadings @ matrix
+    # diag(ΦLᵀL), which for an orthogonal rotation is each column's sum of squares.
+    variances = np.sum(compute_score_correlations(matrix) * (rotated.T @ rotated), axis=1)
+    directions = (rotated / np.linalg.norm(rotated, axis=0)).T
+    signs = np.sign(np.vecdot(normalize_signs(NUMPY_BACKEND, directions, tolerance), directions))
+    order = np.argsort(-variances, kind="stable")
+    return (matrix * signs)[:, order], variances[order]

@@ -6,19 +6,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pca_xp._backends.arrays import AffineTransform, Array, DType
 from pca_xp._backends.base import Backend
+from pca_xp._backends.fast_kernels import get_fast_kernels
 from pca_xp._backends.numpy import NUMPY_BACKEND
-from pca_xp._backends.preprocessing import AffineTransform, Array, DType
 from pca_xp._backends.registry import find_dense_backend
-from pca_xp._backends.selection import get_fast_kernels
 from pca_xp._core.options import Whitening
 from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.dense import DenseSource
 from pca_xp._data.dispatch import get_result_dtype
 from pca_xp._data.local import LocalSource, TransformVariants
 from pca_xp._data.source import Source
-from pca_xp._model import ranges
 from pca_xp._model.model import Model, get_resolved_mask
+from pca_xp._model.ranges import (
+    MAX_MAGNITUDES,
+    bound_reconstruction,
+    select_working_dtype,
+    validate_whitening_range,
+)
 
 MAX_SMALL_INPUT_ELEMENTS = 1 << 16
 # A whitened score may err by this many times what the guarantee permits an unwhitened one.
@@ -63,7 +68,7 @@ def select_shortcuts(model: Model, whitening: Whitening) -> Shortcuts:
 
 def whiten_scores(model: Model, scores: Array, eps: float = 0.0) -> Array:
     """Divide each score by the root of its variance plus `eps`. Rounding error gives 0."""
-    ranges.validate_whitening_range(model)
+    validate_whitening_range(model)
     xp, is_kept = model.backend.xp, model.is_resolved
     factors = xp.where(
         is_kept, 1 / xp.where(is_kept, _compute_whitening_scales(model, eps), 1.0), 0.0
@@ -87,22 +92,31 @@ def _compute_whitening_scales(model: Model, eps: float) -> Array:
 
 
 def create_forward_transform(
-    model: Model, whitening: Whitening, *, fold_mean: bool, fold_scale: bool = True
+    model: Model, whitening: Whitening, *, fold_scale: bool = True
 ) -> AffineTransform:
+    """Return the map from rows to scores. It subtracts the mean before the product."""
     matrix, second_factor, multiply = model.components.mT, None, model.backend.matmul
-    mean = model.mean_high + model.mean_low if fold_mean else model.mean_low
-    if model.scale is not None:
-        matrix, mean = (
-            (matrix / model.scale.mT, mean) if fold_scale else (matrix, mean / model.scale)
-        )
+    mean_low = model.mean_low
+    if model.scale is not None and fold_scale:
+        matrix = matrix / model.scale.mT
+    elif model.scale is not None:
+        mean_low = mean_low / model.scale
     if whitening.kind:
         matrix = whiten_scores(model, matrix, whitening.eps)
-    bias = -multiply(mean, matrix)
+    bias = -multiply(mean_low, matrix)
     if whitening.kind == "zca":
         bias = multiply(bias, model.components)
         matrix, second_factor = _combine_factors(model.backend, matrix, model.components)
-    mean, scale = None if fold_mean else model.mean_high, None if fold_scale else model.scale
-    return AffineTransform(mean, matrix, second_factor, bias, scale)
+    scale = None if fold_scale else model.scale
+    return AffineTransform(model.mean_high, matrix, second_factor, bias, scale)
+
+
+def fold_mean_into_bias(backend: Backend, transform: AffineTransform) -> AffineTransform:
+    """Return the same map without a subtraction, which is accurate only for a small mean."""
+    image = backend.matmul(transform.mean, transform.matrix)
+    if transform.second_factor is not None:
+        image = backend.matmul(image, transform.second_factor)
+    return transform._replace(mean=None, bias=transform.bias - image)
 
 
 def create_inverse_transform(model: Model, whitening: Whitening) -> AffineTransform:
@@ -142,8 +156,8 @@ def _is_reconstruction_finite(
         return False
     if (max_score := backend.peek_max_magnitude(scores.array)) is None:
         return False
-    offset, gain = ranges.bound_reconstruction(model, whitening)
-    return offset + gain * max_score < ranges.MAX_MAGNITUDES[32]
+    offset, gain = bound_reconstruction(model, whitening)
+    return offset + gain * max_score < MAX_MAGNITUDES[32]
 
 
 def transform_small_input(
@@ -179,20 +193,15 @@ def _get_cached_transform(
     if is_constant and key in model.transform_cache:
         return model.transform_cache[key]
     with model.backend.enforce_full_precision():
-        converted = model.convert_arrays(
-            backend, ranges.select_working_dtype(model, backend, dtype)
-        )
+        converted = model.convert_arrays(backend, select_working_dtype(model, backend, dtype))
     can_fold_mean, can_split, fold_scale = select_shortcuts(converted, whitening)
     can_split = can_split and bool(get_fast_kernels(backend))
     if is_inverse:
         portable = split = create_inverse_transform(converted, whitening)
     else:
-        create = functools.partial(
-            create_forward_transform, converted, whitening, fold_scale=fold_scale
-        )
-        portable = split = create(fold_mean=can_fold_mean)
-        if can_split and can_fold_mean:
-            split = create(fold_mean=False)
+        portable = split = create_forward_transform(converted, whitening, fold_scale=fold_scale)
+        if can_fold_mean and fold_scale:
+            portable = fold_mean_into_bias(backend, split)
     variants = TransformVariants(portable, split if can_split else None)
     if is_constant and not backend.is_capturing():  # a capture has not computed the arrays
         backend.synchronize()  # the next call may be on another stream

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from pca_xp._backends.arrays import Array
 from pca_xp._backends.base import Backend
 from pca_xp._backends.numpy import NUMPY_BACKEND
-from pca_xp._backends.preprocessing import Array
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import SolverError
-from pca_xp._core.floating_point import HostArray
 
 _MAX_GRAM_CONDITION_NUMBER = 30
 _MAX_ORTHONORMALIZATION_PASSES = 10
@@ -99,3 +99,19 @@ class OrthogonalComplement:
     def embed_coordinates(self, coordinates: Array) -> Array:
         head = coordinates @ self._tail.mT
         return self._backend.xp.concat([-head, coordinates - head @ self._scaled_tail], axis=-1)
+
+
+def apply_cholesky_qr(backend: Backend, rows: Array) -> Array:
+    """Orthonormalize each row against the earlier ones, without a device synchronization.
+
+    The diagonal shift keeps the factorization from failing (Fukaya et al. 2020, "Shifted Cholesky
+    QR for computing the QR factorization of ill-conditioned matrices"). The loss of orthogonality
+    is about eps times the squared condition number, so the caller must check it.
+    """
+    gram_matrix = rows @ rows.mT
+    shift = get_cholesky_shift(backend, gram_matrix.shape[-1])
+    return backend.solve_cholesky_factor(backend.scale_diagonal(gram_matrix, 1 + shift), rows)
+
+
+def get_cholesky_shift(backend: Backend, block_size: int) -> float:
+    return 4 * block_size**0.5 * backend.get_eps(backend.accumulation_dtype)

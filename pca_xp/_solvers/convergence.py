@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._solvers.operators import SymmetricOperator, compute_error_bound
 from pca_xp._solvers.problem import EigenProblem
 

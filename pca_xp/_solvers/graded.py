@@ -11,15 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from pca_xp._backends.numpy import NUMPY_BACKEND
+from pca_xp._core.dtype_limits import EPSILON, HostArray
 from pca_xp._core.errors import SolverError
-from pca_xp._core.floating_point import EPSILON, HostArray
 from pca_xp._core.report import Operand
 from pca_xp._data.centered import CenteredMatrix
 from pca_xp._data.standardization import Standardization
 from pca_xp._solvers.basis import sample_orthonormal_rows
 from pca_xp._solvers.operators import OperatorTraits
-from pca_xp._solvers.problem import EigenProblem, EigenResult, get_entry
-from pca_xp._solvers.protocol import Resources
+from pca_xp._solvers.problem import EigenProblem, EigenResult, Resources, get_entry
 
 # Of the column norms. Below it, squares (in float64) or loadings (in float32) underflow.
 _MIN_NORM_RATIOS = {32: 1e-28, 64: 1e-140}

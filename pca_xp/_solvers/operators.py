@@ -6,14 +6,14 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from pca_xp._backends.arrays import Array, DType
 from pca_xp._backends.base import Backend
 from pca_xp._backends.cost_model import CostModel
-from pca_xp._backends.preprocessing import Array, DType
-from pca_xp._backends.protocol import BlockKernels
-from pca_xp._core.floating_point import HostArray, RoundingError
+from pca_xp._backends.kernels import BlockKernels
+from pca_xp._core.dtype_limits import HostArray, RoundingError
 from pca_xp._core.report import Operand
 from pca_xp._data.centered import CenteredMatrix
-from pca_xp._data.traits import SourceTraits
+from pca_xp._data.partition import SourceTraits
 
 type Recurrence = Callable[[Array, Array | None], Array]
 

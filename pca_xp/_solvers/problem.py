@@ -1,14 +1,16 @@
-"""What a solver is asked for, and what it returns."""
+"""The interface of a solver: what it is asked for, and what it returns."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from pca_xp._backends.preprocessing import Array
-from pca_xp._core.floating_point import HostArray, is_true_for_all
-from pca_xp._core.report import Outcome
+from pca_xp._backends.arrays import Array
+from pca_xp._core.dtype_limits import HostArray, is_true_for_all
+from pca_xp._core.report import Operand, Outcome
 from pca_xp._core.tolerance import Tolerance
+from pca_xp._data.centered import CenteredMatrix
+from pca_xp._solvers.operators import OperatorTraits
 
 # The number of components that an iteration starts with when a variance ratio is requested.
 INITIAL_RATIO_COMPONENT_COUNT = 16
@@ -115,3 +117,38 @@ class Abort(NamedTuple):
 def get_entry(vectors: HostArray, index: int) -> Any:
     """Return `vectors[..., index]`; for one vector, as a scalar, whose arithmetic is faster."""
     return vectors[index] if vectors.ndim == 1 else vectors[..., index]
+
+
+class Resources(NamedTuple):
+    """What one solve needs besides its operand and its result."""
+
+    seconds: float  # infinity keeps svd_solver="auto" from starting with this solver
+    element_count: float  # of the workspace, for each matrix of a batch
+    eigh_size: int = 0  # of the largest `eigh`, or of one whose workspace is as large
+
+
+class Solver(Protocol):
+    """A method for the leading eigenpairs of XᵀX.
+
+    The pipeline handles wide data, refinement, precision promotion and fallbacks for every solver.
+    """
+
+    @property
+    def name(self) -> str:
+        """The value of `svd_solver` that selects it."""
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        """What it can work on. The planner chooses the cheapest."""
+
+    @property
+    def is_iterative(self) -> bool:
+        """Whether it aborts at `problem.budget_seconds`, so that another solver must follow it."""
+
+    def estimate_resources(self, operator: OperatorTraits, problem: EigenProblem) -> Resources:
+        """Estimate a solve for a spectrum that decays as that of real data does."""
+
+    def solve(
+        self, matrix: CenteredMatrix, operand: Operand, problem: EigenProblem
+    ) -> EigenResult | Abort:
+        """Return the eigenpairs, or why it stopped. A failed decomposition raises SolverError."""

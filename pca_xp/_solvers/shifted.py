@@ -8,9 +8,9 @@ import math
 
 import numpy as np
 
+from pca_xp._backends.arrays import Array
 from pca_xp._backends.base import Backend
-from pca_xp._backends.preprocessing import Array
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._solvers.basis import orthonormalize_block
 from pca_xp._solvers.lanczos import KrylovBasis
 

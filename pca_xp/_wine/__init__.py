@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 
 
 class WineDataset(NamedTuple):

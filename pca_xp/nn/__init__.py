@@ -1,7 +1,6 @@
 """PCA as a layer of a PyTorch model."""
 
-from pca_xp.nn._layer import PCA
-from pca_xp.nn._linear import Float64Linear
+from pca_xp.nn._layer import PCA, Float64Linear
 
 __all__ = ["PCA", "Float64Linear"]
 

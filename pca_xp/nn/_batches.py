@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pca_xp._backends.preprocessing import Array
+from pca_xp._backends.arrays import Array
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.errors import NonFiniteError
-from pca_xp._data.containers import create_row_source
 from pca_xp._data.dense import DenseSource, RowSubsetSource
+from pca_xp._data.frames import FeatureNames, extract_values_and_names
 from pca_xp._data.source import Source
+from pca_xp._data.stored import create_row_source
 from pca_xp._data.validation import convert_to_dense, validate_not_nested
 from pca_xp._estimator.arguments import create_training_source
-from pca_xp._estimator.dataframes import FeatureNames
-from pca_xp._estimator.frame_values import extract_values_and_names
 
 
 class Batch(NamedTuple):

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from pca_xp._backends.preprocessing import Array
+from pca_xp._backends.arrays import Array
 from pca_xp._backends.registry import get_backend, is_array
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import import_optional_dependency
-from pca_xp._core.floating_point import HostArray
 from pca_xp._data.dispatch import is_dask_array
-from pca_xp._estimator.pca import PCA, get_fit_state
+from pca_xp._estimator.pca import PCA
 
 matplotlib = import_optional_dependency("matplotlib", "plot")
 
@@ -53,8 +53,7 @@ def format_component_titles(
 
 
 def get_feature_names(pca: PCA, feature_names: Sequence[str] | None) -> list[str]:
-    state = get_fit_state(pca)
-    assert state is not None
+    state = pca.fit_state_
     names = state.feature_names if feature_names is None else feature_names
     if names is None:
         return [f"x{i}" for i in range(state.feature_count)]

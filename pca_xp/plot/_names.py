@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 
 _ARROW_STYLE = {"arrowstyle": "<-", "color": "#333333", "shrinkA": 0, "shrinkB": 0}
 _LEADER_STYLE = {"arrowstyle": "-", "color": "gray", "linewidth": 0.5, "linestyle": ":"}

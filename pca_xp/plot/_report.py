@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import InvalidStateError, import_optional_dependency
-from pca_xp._core.floating_point import HostArray
+from pca_xp._data.frames import format_component_names
 from pca_xp._estimator.pca import PCA, get_fit_parameters
 from pca_xp._estimator.rotation import RotatedComponents
-from pca_xp._estimator.tables import format_component_names
 from pca_xp.plot._arguments import convert_labels, convert_to_numpy, get_feature_names, matplotlib
 from pca_xp.plot._features import contributions, correlation_circle, loadings
 from pca_xp.plot._outliers import RowDistances, compute_row_distances, draw_row_distances

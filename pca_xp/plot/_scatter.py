@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import import_optional_dependency
-from pca_xp._core.floating_point import HostArray
 from pca_xp.plot._arguments import matplotlib, truncate_name
 
 _MAX_CLASS_COUNT = 20

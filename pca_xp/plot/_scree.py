@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import import_optional_dependency
-from pca_xp._core.floating_point import HostArray
-from pca_xp._estimator.arguments import create_options
-from pca_xp._estimator.pca import PCA, get_fit_parameters, get_fit_state
+from pca_xp._estimator.pca import PCA, get_fit_parameters
 from pca_xp._fit.parallel_analysis import simulate_thresholds
+from pca_xp._fit.planner import create_options
 from pca_xp.plot._arguments import get_or_create_axes
 
 _MAX_BAR_COUNT = 60
@@ -46,8 +46,7 @@ def scree(pca: PCA, *, parallel: bool | None = None, ax: Any = None) -> Any:
 
 
 def _compute_threshold_ratios(pca: PCA) -> HostArray:
-    state = get_fit_state(pca)
-    assert state is not None
+    state = pca.fit_state_
     model = state.get_model()
     if (variances := model.annotations.parallel_variances) is not None:
         deviations = np.sqrt(variances[: model.component_count])

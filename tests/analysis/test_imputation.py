@@ -6,7 +6,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 from pca_xp import PCA, load
-from pca_xp._fit import imputation_iteration
+from pca_xp._fit import imputation
 from tests.analysis.tables import ARREST_NAMES, ARRESTS, WINE, hide_entries, make_low_rank_matrix
 from tests.support.libraries import to_numpy
 
@@ -295,7 +295,7 @@ def test_impute_missing_requires_imputing_fit():
 
 def test_nonconvergence_raises_and_keeps_previous_fit(monkeypatch):
     pca = create_estimator().fit(WINE)
-    monkeypatch.setattr(imputation_iteration, "MAX_ITERATIONS", 3)
+    monkeypatch.setattr(imputation, "MAX_ITERATIONS", 3)
     with pytest.raises(np.linalg.LinAlgError, match="did not converge in 3 iterations"):
         pca.fit(INCOMPLETE)
     assert pca.n_features_in_ == 13

@@ -13,8 +13,8 @@ from numpy.testing import assert_array_equal
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from pca_xp import PCA
-from pca_xp._backends.cpu.blas_limit import limit_blas_to_one_thread
 from pca_xp._backends.numpy import NUMPY_BACKEND
+from pca_xp._backends.threads import limit_blas_to_one_thread
 from tests.support.accuracy import assert_accuracy_guarantee
 from tests.support.matrices import make_matrix_with_spectrum
 

@@ -10,7 +10,7 @@ from tests.support.accuracy import assert_accuracy_guarantee
 from tests.support.matrices import make_matrix_with_spectrum
 
 torch = pytest.importorskip("torch")
-from pca_xp._backends.cpu import onednn
+from pca_xp._backends import onednn
 from pca_xp._backends.registry import get_backend
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from pca_xp._backends.preprocessing import AffineTransform, Block, Preprocessing
+from pca_xp._backends.arrays import AffineTransform, Block, Preprocessing
 from pca_xp._backends.registry import get_backend
 
 torch, triton = pytest.importorskip("torch"), pytest.importorskip("triton")

@@ -98,7 +98,7 @@ def test_transform_writes_into_out(xp, dtype, shape, whiten):
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("kind", ["sparse", "list", "zarr", "batched"])
 def test_out_works_for_every_container(kind, monkeypatch):
-    monkeypatch.setattr("pca_xp._data.containers._MAX_LOADED_BYTES", 0)
+    monkeypatch.setattr("pca_xp._data.stored._MAX_LOADED_BYTES", 0)
     x = np.tile(X, (3, 1)).reshape((3, -1, 12) if kind == "batched" else (-1, 12))
     pca = PCA(3, batched=kind == "batched").fit(x)
     converters = {"sparse": scipy.sparse.coo_array, "list": np.ndarray.tolist, "batched": np.array}

@@ -10,8 +10,7 @@ from pca_xp import PCA
 from pca_xp._backends import cost_model
 from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._data.dispatch import create_source
-from pca_xp._estimator.arguments import create_options
-from pca_xp._fit.planner import create_plan
+from pca_xp._fit.planner import create_options, create_plan
 from tests.support.accuracy import assert_accuracy_guarantee
 from tests.support.matrices import make_matrix_with_spectrum
 

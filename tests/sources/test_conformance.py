@@ -7,14 +7,14 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
+from pca_xp._backends.arrays import Preprocessing
+from pca_xp._backends.kernels import get_portable_kernels
 from pca_xp._backends.numpy import NUMPY_BACKEND
-from pca_xp._backends.preprocessing import Preprocessing
-from pca_xp._backends.selection import get_portable_kernels
-from pca_xp._data.aggregation import compute_statistics
 from pca_xp._data.dense import RowSubsetSource
 from pca_xp._data.dispatch import create_source
+from pca_xp._data.first_pass import compute_statistics
 from pca_xp._data.partition import Partition
-from pca_xp._data.sliced import SlicedSource
+from pca_xp._data.stored import SlicedSource
 from pca_xp._data.transferred import TransferSource
 
 pytestmark = pytest.mark.usefixtures("small_blocks")

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import pca_xp
 from pca_xp import PCA
-from pca_xp._data import containers
+from pca_xp._data import stored as stored_module
 from tests.support.accuracy import assert_accuracy_guarantee
 from tests.support.libraries import to_numpy
 from tests.support.matrices import make_matrix_with_spectrum
@@ -180,7 +180,7 @@ def test_a_stored_array_may_have_several_sample_axes(tmp_path, set_block_bytes):
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_each_chunk_of_long_columns_is_decoded_once(is_transposed, monkeypatch, small_blocks):
     zarr, xarray = pytest.importorskip("zarr"), pytest.importorskip("xarray")
-    monkeypatch.setattr(containers, "_MAX_BAND_BYTES", 1 << 20)
+    monkeypatch.setattr(stored_module, "_MAX_BAND_BYTES", 1 << 20)
     x, keys = make_matrix_with_spectrum(70_000, 10), []
 
     class CountingStore(zarr.storage.MemoryStore):

@@ -106,7 +106,7 @@ def create_container(name, x, directory):
 def test_host_data_keep_the_guarantee_and_the_library(
     device, uploaded_sizes, container, is_wide, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("pca_xp._data.containers._MAX_LOADED_BYTES", 0)
+    monkeypatch.setattr("pca_xp._data.stored._MAX_LOADED_BYTES", 0)
     x = X.T.copy() if is_wide else X
     given = create_container(container, x, tmp_path)
     pca = PCA(4, device=device).fit(given)

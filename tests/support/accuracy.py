@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 
-from pca_xp._solvers.registry import SOLVER_NAMES
+from pca_xp._solvers import SOLVER_NAMES
 from tests.support.libraries import to_numpy
 
 TOLERANCES = {"float32": (1e-4, 5e-6), "float64": (1e-9, 1e-12)}

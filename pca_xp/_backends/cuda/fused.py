@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from pca_xp._backends.arrays import Array, Block, Preprocessing
 from pca_xp._backends.base import Backend
 from pca_xp._backends.cuda.split import SplitKernels
 from pca_xp._backends.cuda.torch_ops import TorchHalfOps
-from pca_xp._backends.preprocessing import Array, Block, Preprocessing
-from pca_xp._core.floating_point import RoundingError
+from pca_xp._core.dtype_limits import RoundingError
 from pca_xp._core.slicing import divide_rounding_up, round_up
 
 _TILE = 128

@@ -11,10 +11,10 @@ product. Long products are therefore computed in short runs, which are added wit
 
 from typing import Any, Literal, Protocol
 
+from pca_xp._backends.arrays import AffineTransform, Array, Block, Preprocessing
 from pca_xp._backends.base import Backend
 from pca_xp._backends.kernels import PortableKernels
-from pca_xp._backends.preprocessing import AffineTransform, Array, Block, Preprocessing
-from pca_xp._core.floating_point import RoundingError
+from pca_xp._core.dtype_limits import RoundingError
 from pca_xp._core.slicing import divide_rounding_up, split_range
 
 MIN_COMPUTE_CAPABILITY = (8, 0)  # the first with bfloat16 tensor cores

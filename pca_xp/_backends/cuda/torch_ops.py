@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
+from pca_xp._backends.arrays import Array, Block, Preprocessing, preprocess
 from pca_xp._backends.base import Backend
 from pca_xp._backends.cuda.split import ALIGNMENT, HalfDType
-from pca_xp._backends.preprocessing import Array, Block, Preprocessing, preprocess
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.slicing import round_up
 
 

@@ -25,7 +25,7 @@ from pca_xp._cli.reading.table import (
     format_column,
     make_names_unique,
 )
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 
 _MAX_HEADER_ROWS = 30
 

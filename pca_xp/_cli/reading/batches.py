@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 
 
 class TextBatch(NamedTuple):

@@ -18,7 +18,7 @@ from pca_xp._cli.reading.options import (
 )
 from pca_xp._cli.reading.parsing import match_cells, normalize_cells
 from pca_xp._cli.reading.table import make_names_unique
-from pca_xp._estimator.dataframes import format_names
+from pca_xp._data.frames import format_names
 
 NO_FEATURE_MESSAGE = "no column is numeric. Pass a table of numbers, or its --delimiter."
 _SAMPLE_CELL_COUNT = 200

@@ -13,7 +13,7 @@ from pca_xp._cli.reading.batches import BatchReader, TypedBatch
 from pca_xp._cli.reading.header import Record, create_text_reader
 from pca_xp._cli.reading.options import ReadOptions, find_index
 from pca_xp._core.errors import import_optional_dependency
-from pca_xp._estimator.dataframes import format_names
+from pca_xp._data.frames import format_names
 
 _MAX_BATCH_CELLS, _MIN_BATCH_ROWS = 1 << 21, 256
 

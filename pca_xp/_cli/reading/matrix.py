@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pca_xp._cli.reading.table import MISSING_VALUE_MESSAGE, Table
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 
 _MAX_PENDING_ITEMS = 3
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
-from pca_xp._estimator.dataframes import format_names
+from pca_xp._data.frames import format_names
 
 WHITESPACE = " "  # as a delimiter: any run of spaces and tabs
 _DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", r"\t": "\t"} | dict.fromkeys(

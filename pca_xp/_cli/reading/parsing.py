@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pca_xp._cli.reading import cells
 from pca_xp._cli.reading.batches import Batch
 from pca_xp._cli.reading.matrix import compute_offsets, subtract_offsets
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 
 _MISSING_VALUE_TOKENS = pa.array(sorted(cells.MISSING_VALUE_TOKENS))
 

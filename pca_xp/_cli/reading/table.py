@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.progress import create_progress_bar
 from pca_xp._core.slicing import split_range
-from pca_xp._estimator.dataframes import format_names
+from pca_xp._data.frames import format_names
 
 MISSING_VALUE_MESSAGE = (
     "has a missing value. Fit with --missing impute to estimate it, or pass --drop-missing to "

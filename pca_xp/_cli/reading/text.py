@@ -16,7 +16,7 @@ from pca_xp._cli.reading.batches import BatchReader, TextBatch
 from pca_xp._cli.reading.cells import NUMBER_PATTERNS, is_missing, is_number
 from pca_xp._cli.reading.header import Record, create_text_batch, create_text_reader
 from pca_xp._cli.reading.options import WHITESPACE, ReadOptions
-from pca_xp._core.floating_point import HostArray
+from pca_xp._core.dtype_limits import HostArray
 
 _DELIMITERS = "\t;|,"  # by preference: a comma may also be a decimal mark
 _SAMPLE_CHARACTER_COUNT, _MIN_SAMPLE_LINES = 1 << 18, 30

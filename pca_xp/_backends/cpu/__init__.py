@@ -1,1 +1,0 @@
-"""Threads, cache workarounds and oneDNN: tuning that applies to CPUs only."""

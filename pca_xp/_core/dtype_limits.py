@@ -1,0 +1,55 @@
+"""The limits of the floating dtypes, and error-free transformations on host arrays."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+type HostArray = NDArray[Any]  # a few numbers for each column or component, in NumPy
+
+EPSILON = {32: 2.0**-23, 64: 2.0**-52}
+# For magnitudes in these ranges, sums of squares over all rows do not overflow, and the squares
+# of the smallest components do not underflow.
+SAFE_MAGNITUDES = {32: (1e-8, 1e12), 64: (1e-100, 1e100)}
+# A column whose root mean square and largest magnitude lie in this range has the precision of
+# float32 as the sum of two float16 numbers.
+FLOAT16_MAGNITUDES = (2.0**-4, 2.0**15)
+
+
+class RoundingError(NamedTuple):
+    """A bound on how far the rounding of a Gram product moves any eigenvalue."""
+
+    per_diagonal: float  # relative to the largest diagonal entry
+    per_eigenvalue: float  # relative to the largest eigenvalue
+
+    @classmethod
+    def from_bits(cls, bits: int) -> "RoundingError":
+        """Return the bound of a product that rounds to nearest and accumulates short runs."""
+        # The factors allow for data with few distinct values, whose errors do not cancel.
+        return cls(64 * EPSILON[bits], EPSILON[bits])
+
+    def compute_bound(self, max_diagonal: Any, max_eigenvalue: Any) -> Any:
+        diagonal_term = self.per_diagonal * max_diagonal
+        return (diagonal_term**2 + (self.per_eigenvalue * max_eigenvalue) ** 2) ** 0.5
+
+    def combine_with(self, other: "RoundingError") -> "RoundingError":
+        """Return a bound that holds for both products."""
+        return RoundingError(*map(max, self, other))
+
+
+def split_mean(high: HostArray, low: HostArray, bits: int = 64) -> tuple[HostArray, HostArray]:
+    """Return `high + low` as the nearest number of `bits` bits, and the remainder."""
+    nearest = high + low
+    if bits == 32:
+        nearest = nearest.astype(np.float32).astype(np.float64)
+    return nearest, (high - nearest) + low
+
+
+def round_to_power_of_two(values: Any) -> HostArray:
+    """Round down to a power of two, by which a division is exact."""
+    return np.ldexp(0.5, np.frexp(values)[1])
+
+
+def is_true_for_all(condition: Any) -> bool:
+    """Return `condition.all()`, which is ten times slower than `bool` for a scalar."""
+    return bool(condition.all() if condition.ndim else condition)

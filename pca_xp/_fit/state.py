@@ -1,0 +1,122 @@
+"""What an estimator or a layer keeps between calls."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pca_xp._backends.base import Backend
+from pca_xp._core.errors import InvalidStateError, NonFiniteError
+from pca_xp._core.options import Options
+from pca_xp._data.dispatch import attach_sample_weight
+from pca_xp._data.frames import FeatureNames, validate_feature_names
+from pca_xp._data.source import Source
+from pca_xp._data.transferred import transfer_source
+from pca_xp._fit.imputation import fit_incomplete_data
+from pca_xp._fit.parallel_analysis import fit_with_parallel_analysis
+from pca_xp._fit.pipeline import fit_source
+from pca_xp._fit.planner import validate_stream_options
+from pca_xp._fit.stream import StatisticsAccumulator
+from pca_xp._model.model import Model
+
+
+@dataclass(kw_only=True, eq=False)
+class FitState:
+    """A model, a stream, or both. Each fit and each batch creates a new state."""
+
+    feature_count: int
+    feature_names: FeatureNames = None
+    model: Model | None = None
+    accumulator: StatisticsAccumulator | None = None
+    # Those of the fit. `set_params` may change those of the estimator afterwards.
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    is_weighted: bool = False  # whether any rows had a `sample_weight`
+
+    @property
+    def is_imputing(self) -> bool:
+        return self.parameters.get("missing") == "impute"
+
+    @property
+    def input_names(self) -> list[str]:
+        """The feature names, or x0, x1 and so on."""
+        return list(self.feature_names or (f"x{i}" for i in range(self.feature_count)))
+
+    def get_model(self) -> Model:
+        """Return the model. For a stream, the first call computes it."""
+        if self.model is None:
+            assert self.accumulator is not None
+            self.accumulator = self.accumulator.flush_buffer()
+            self.model = self.accumulator.compute_model()
+        return self.model
+
+    def validate_resumable(self) -> None:
+        if self.accumulator is None:
+            raise InvalidStateError(
+                "partial_fit cannot add to a model from fit or load, which keeps only its "
+                "components. Create a new PCA, and pass every batch to partial_fit."
+            )
+
+    def validate_columns(self, source: Source, feature_names: FeatureNames) -> None:
+        validate_feature_names(self.feature_names, feature_names)
+        if source.known_shape[-1] != self.feature_count:
+            raise ValueError(
+                f"X has {source.known_shape[-1]} features, but PCA is expecting "
+                f"{self.feature_count} features as input. Pass the columns that it was fitted on."
+            )
+
+
+def add_batch(
+    state: FitState | None,
+    source: Source,
+    options: Options | None,
+    feature_names: FeatureNames = None,
+    sample_weight: object = None,
+    backend: Backend | None = None,
+) -> FitState:
+    """Return the state of a stream after one more batch, which `backend` computes if it is given.
+
+    For `options`, see the accumulator.
+    """
+    feature_count, accumulator = source.known_shape[-1], StatisticsAccumulator(options)
+    if state is not None:
+        state.validate_resumable()
+        assert state.accumulator is not None
+        state.validate_columns(source, feature_names)
+        feature_names, accumulator = state.feature_names or feature_names, state.accumulator
+    if options is not None:
+        validate_stream_options(options)
+        options.validate_feature_count(feature_count)
+    if backend is not None and backend is not source.backend:
+        accumulator = replace(
+            accumulator, result_backend=accumulator.result_backend or source.backend
+        )
+        source = transfer_source(source.detach_gradients(), backend)
+    with source.backend.enforce_full_precision():
+        accumulator = accumulator.add_batch(attach_sample_weight(source, sample_weight), options)
+    is_weighted = sample_weight is not None or (state is not None and state.is_weighted)
+    return FitState(
+        feature_count=feature_count,
+        feature_names=feature_names,
+        accumulator=accumulator,
+        is_weighted=is_weighted,
+    )
+
+
+def fit_on_backend(source: Source, sample_weight: Any, options: Options, backend: Backend) -> Model:
+    """Fit `source` on `backend`, and return the model on the backend of `source`."""
+    origin, source = source.backend, transfer_source(source, backend)
+    with source.backend.enforce_full_precision():
+        model = _dispatch_fit(attach_sample_weight(source, sample_weight), options)
+    if source.backend is origin:
+        return model
+    with origin.enforce_full_precision():
+        return model.convert_arrays(origin, origin.get_float_dtype(backend.get_bits(model.dtype)))
+
+
+def _dispatch_fit(source: Source, options: Options) -> Model:
+    fit = fit_with_parallel_analysis if options.n_components == "parallel" else fit_source
+    try:
+        return fit(source, options)
+    except NonFiniteError as error:  # which the first pass raises
+        if options.missing != "impute" or not error.is_nan:
+            raise
+    return fit_incomplete_data(source, options)

@@ -1,0 +1,1 @@
+"""The stored formats: pickles, files and the migrations of earlier versions."""

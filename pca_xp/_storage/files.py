@@ -1,0 +1,190 @@
+"""Saved models and `Moments`: safetensors files. docs/saved-models.md describes the format."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pca_xp._backends.base import Backend
+from pca_xp._core.atomic_write import PathLike, write_atomically
+from pca_xp._core.dtype_limits import HostArray
+from pca_xp._core.report import FitReport
+from pca_xp._data.frames import FeatureNames, NonStringLabel
+from pca_xp._fit.planner import create_options
+from pca_xp._fit.state import FitState
+from pca_xp._model.model import Model
+from pca_xp._model.ranges import find_range_error
+from pca_xp._storage.records import (
+    decode_annotations,
+    decode_model_vectors,
+    decode_stream,
+    describe_fit,
+    encode_annotations,
+    encode_model_vectors,
+    encode_stream,
+)
+
+type Tensors = dict[str, HostArray]
+
+
+class FileFormat(NamedTuple):
+    name: str
+    version: int  # the one that is written; each earlier one is read, too
+    description: str
+    writer: str  # the method that writes it
+
+
+def write_tensor_file(
+    path: PathLike,
+    file_format: FileFormat,
+    tensors: Tensors,
+    feature_names: FeatureNames,
+    details: dict[str, Any],
+) -> None:
+    from safetensors.numpy import save
+
+    labels = [i for i, name in enumerate(feature_names or ()) if isinstance(name, NonStringLabel)]
+    details = {**details, "feature_names": feature_names, "non_string_labels": labels}
+    metadata = {
+        "format": file_format.name,
+        "version": str(file_format.version),
+        "details": json.dumps(details, default=_convert_to_json_value),
+    }
+    content = save(tensors, metadata)
+    with write_atomically(path) as temporary_path:
+        temporary_path.write_bytes(content)
+
+
+def read_tensor_file[T](
+    path: PathLike,
+    file_format: FileFormat,
+    decode: Callable[[Tensors, FeatureNames, dict[str, Any]], T],
+) -> T:
+    """Return `decode(tensors, feature_names, details)`, and restate its errors for the file."""
+    from safetensors import SafetensorError, safe_open
+
+    Path(path).open("rb").close()  # Python's error for an unreadable file names the file
+    try:
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            _validate_format(path, metadata, file_format)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path} is truncated, or is not {file_format.description} ({error}). "
+            f"Copy it again, or pass a file that {file_format.writer} wrote."
+        ) from error
+    try:
+        details = json.loads(metadata["details"])
+        names, labels = details["feature_names"], set(details.get("non_string_labels", ()))
+        if names is not None:
+            names = tuple(NonStringLabel(n) if i in labels else n for i, n in enumerate(names))
+        return decode(tensors, names, details)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged ({error!r}). Copy or save it again.") from error
+
+
+def validate_name_count(names: FeatureNames, feature_count: int) -> None:
+    if names is not None and len(names) != feature_count:
+        raise ValueError(f"it names {len(names)} of {feature_count} columns")
+
+
+def _convert_to_json_value(value: Any) -> Any:
+    """Convert a NumPy scalar. A random generator has no JSON form, and no use after a fit."""
+    return value.item() if isinstance(value, np.generic) else None
+
+
+def _validate_format(path: PathLike, metadata: dict[str, str], file_format: FileFormat) -> None:
+    if metadata.get("format") != file_format.name:
+        raise ValueError(
+            f"{path} is a safetensors file, but not {file_format.description}. "
+            f"Pass a file that {file_format.writer} wrote."
+        )
+    if metadata.get("version") not in [str(i + 1) for i in range(file_format.version)]:
+        raise ValueError(
+            f"{path} has format version {metadata.get('version')}, but this release reads up to "
+            f"version {file_format.version}. Upgrade pca-xp."
+        )
+
+
+_FORMAT = FileFormat("pca_xp", 3, "a saved PCA", "PCA.save")
+_MODEL_VERSION = 2  # version 3 changes only streams, so release 0.2.0 can still read a model
+
+
+def write_model_file(path: PathLike, state: FitState) -> None:
+    """Write the model of `state`, or its stream if it has no model."""
+    model, accumulator = state.model, state.accumulator
+    details: dict[str, Any] = {"parameters": state.parameters, "weighted": state.is_weighted}
+    if model is None:
+        assert accumulator is not None
+        tensors = encode_stream(accumulator)
+    else:
+        # safetensors writes the memory as it is, and ignores the strides.
+        tensors = {"components": np.ascontiguousarray(model.backend.to_host(model.components))}
+        tensors |= encode_model_vectors(model)
+        tensors |= encode_annotations(model)
+        details |= {
+            "n_samples": np.asarray(model.weight_sum).tolist(),
+            "floor": model.floor,
+            "route": model.solver_name,
+            "max_whitening_count": model.max_whitening_count,
+        }
+    file_format = _FORMAT if model is None else _FORMAT._replace(version=_MODEL_VERSION)
+    write_tensor_file(path, file_format, tensors, state.feature_names, details)
+
+
+def read_model_file(path: PathLike, backend: Backend) -> FitState:
+    def decode_contents(tensors: Tensors, names: FeatureNames, details: Any) -> FitState:
+        parameters, model, accumulator = dict(details["parameters"]), None, None
+        if "stream_counts" in tensors:
+            accumulator = decode_stream(tensors, backend, create_options(parameters))
+            feature_count = accumulator.get_statistics().feature_count
+        else:
+            model = _decode_model(tensors, details)
+            feature_count, parameters = model.feature_count, describe_fit(model, parameters)
+        validate_name_count(names, feature_count)
+        return FitState(
+            feature_count=feature_count,
+            feature_names=names,
+            model=model,
+            accumulator=accumulator,
+            parameters=parameters,
+            is_weighted=details.get("weighted", False),
+        )
+
+    state = read_tensor_file(path, _FORMAT, decode_contents)
+    if (model := state.model) is None:
+        return state
+    is_narrowed = model.dtype == np.float64 and not backend.supports_float64
+    if is_narrowed and (error := find_range_error(model, 32)):
+        raise error
+    with backend.enforce_full_precision():
+        dtype = backend.get_float_dtype(8 * model.dtype.itemsize)
+        return replace(state, model=model.convert_arrays(backend, dtype))
+
+
+def _decode_model(tensors: Tensors, details: dict[str, Any]) -> Model:
+    components, weight_sum = tensors["components"], details["n_samples"]
+    *batch_shape, component_count, feature_count = components.shape
+    lengths = {
+        **dict.fromkeys(
+            ("shift", "offset", "scale", "column_norms", "column_means"), feature_count
+        ),
+        **dict.fromkeys(("singular_values", "resolved"), component_count),
+        "residual": 1,
+    }
+    for key in lengths.keys() & tensors.keys():
+        if tensors[key].shape != (*batch_shape, lengths[key]):
+            raise ValueError(f"{key} has the shape {tensors[key].shape}")
+    if any(np.isnan(tensor).any() for tensor in tensors.values()):
+        raise ValueError("it contains NaN")
+    return Model.create(
+        components,
+        decode_model_vectors(tensors),
+        np.reshape(weight_sum, (*batch_shape, 1)) if isinstance(weight_sum, list) else weight_sum,
+        *(details["floor"], details["route"], FitReport()),
+        *(decode_annotations(tensors), details.get("max_whitening_count")),
+    )
