@@ -53,7 +53,7 @@ def time_implementations(x, k, device):
     return format_table(["Implementation", "ms", "Error of the variances"], rows)
 
 
-def describe_fit(pca, x, given):
+def migrate_v1_parameters(pca, x, given):
     """Fit `given`, which has the values of `x`, and return the report and the errors as text."""
     ratios = compute_error_ratios(pca.fit(given), x, scores=pca.transform(given))
     title = "Error against a float64 SVD, over its tolerance (at most 1 passes):"
@@ -76,8 +76,8 @@ def main(argv=None):
             k = min(k, _MAX_SIMULATED_COMPONENTS)
         simulated = None if device else create_simulated_backend()
         with override_backend(simulated) if simulated else nullcontext():
-            on_device = describe_fit(PCA(k), x, to_device(x, device or "torch-cpu"))
-            from_host = describe_fit(PCA(k, device=simulated or "cuda"), x, x)
+            on_device = migrate_v1_parameters(PCA(k), x, to_device(x, device or "torch-cpu"))
+            from_host = migrate_v1_parameters(PCA(k, device=simulated or "cuda"), x, x)
     except (OSError, ValueError, IndexError) as error:
         parser.error(f"cannot fit {arguments.file or MODEL_NAME}: {error}")
     print(f"{Workload('', *x.shape, x.dtype.name, k)}, on {device or 'simulated tensor cores'}")

@@ -93,7 +93,7 @@ def _merge_moments(compute_local_moments: Callable[[], Moments], group: Any) -> 
     scatter_matrix = owner.transfer_array(scatter_matrix, transport, owner.accumulation_dtype)
     bits = backend.get_bits(backend.get_float_dtype(total.bits))
     total = certify_scatter_matrix(replace(total, bits=bits, scatter_matrix=scatter_matrix))
-    if any(_gather_objects(bits == 64 and not total.is_resolved, group)):
+    if any(_gather_objects(bits == 64 and not total.has_small_components, group)):
         # The sum has lost small components, which the factors of the ranks still have.
         host_moments = Moments(replace(local, backend=NUMPY_BACKEND))
         total = functools.reduce(operator.add, _gather_objects(host_moments, group)).statistics

@@ -67,7 +67,7 @@ def create_fit_checker(x, workload, device):
     """Return `describe` for a peer's variances, or for a `PCA`, which must keep the guarantee."""
     true_variances, backend = compute_true_variances(x, workload, device), DEVICES[device]
 
-    def describe_fit(result, name):
+    def migrate_v1_parameters(result, name):
         if name != OWN_NAME:
             return {"error": compute_max_relative_error(result, true_variances)}
         data = backend.xp.astype(x, backend.accumulation_dtype)
@@ -88,7 +88,7 @@ def create_fit_checker(x, workload, device):
             "kernel_failures": result.fit_report_.kernel_failures,
         }
 
-    return describe_fit
+    return migrate_v1_parameters
 
 
 def measure_fit(workload, *, device, with_peers):
@@ -100,8 +100,10 @@ def measure_fit(workload, *, device, with_peers):
         # "auto" is pca_xp, or it selects one of the solvers that are timed by name.
         if peer.method != "auto" and peer.can_run(workload, max_flops, device)
     }
-    describe_fit = create_fit_checker(x, workload, device)
-    yield from compare_functions("fit", device, lambda: pca_xp.PCA(k).fit(x), peers, describe_fit)
+    migrate_v1_parameters = create_fit_checker(x, workload, device)
+    yield from compare_functions(
+        "fit", device, lambda: pca_xp.PCA(k).fit(x), peers, migrate_v1_parameters
+    )
     pca = pca_xp.PCA(k).fit(x)
     mean, components = pca.mean_, pca.components_
     peers = {"(x - mean) @ components.T": lambda: (x - mean) @ components.T}
@@ -120,7 +122,7 @@ def measure_batched(shape, k, *, device, with_peers):
         values = xp.pca_lowrank(x, q=min(2 * k + 10, *shape[1:]), niter=7)[1]
         return values[:, :k] ** 2 / (shape[1] - 1)
 
-    def describe_fit(result, name):
+    def migrate_v1_parameters(result, name):
         variances = to_numpy(result.explained_variance_ if name == OWN_NAME else result)
         error = float(abs(variances[: len(expected)] / expected - 1).max())
         assert name != OWN_NAME or error < 2 * TOLERANCES["float32"][0], error
@@ -132,7 +134,7 @@ def measure_batched(shape, k, *, device, with_peers):
         peers["torch.pca_lowrank"] = fit_lowrank
     own_function = functools.partial(pca_xp.PCA(k, batched=True).fit, x)
     peers = peers if with_peers else {}
-    yield from compare_functions("batched", device, own_function, peers, describe_fit)
+    yield from compare_functions("batched", device, own_function, peers, migrate_v1_parameters)
 
 
 def measure_stream(workload, batch_size, *, device, with_peers):
@@ -154,9 +156,9 @@ def measure_stream(workload, batch_size, *, device, with_peers):
         return values.flip(0)[: workload.k] / (row_count - 1)
 
     def describe_stream(result, name):
-        return describe_fit(result.to_estimator() if name == OWN_NAME else result, name)
+        return migrate_v1_parameters(result.to_estimator() if name == OWN_NAME else result, name)
 
-    describe_fit = create_fit_checker(x, workload, device)
+    migrate_v1_parameters = create_fit_checker(x, workload, device)
     peers = {"addmm_ and eigh": fit_by_hand} if with_peers else {}
     yield from compare_functions("stream", device, fit_layer, peers, describe_stream)
 
@@ -172,5 +174,5 @@ def measure_host_fit(workload, *, device, with_peers):
         return fit_plain_recipe(to_device(host_array, device), workload.k).variances
 
     peers = {f"upload, {PLAIN_RECIPE_NAME}": upload_and_fit} if with_peers else {}
-    describe_fit = create_fit_checker(x, workload, device)
-    yield from compare_functions("host", device, fit_from_host, peers, describe_fit)
+    migrate_v1_parameters = create_fit_checker(x, workload, device)
+    yield from compare_functions("host", device, fit_from_host, peers, migrate_v1_parameters)

@@ -204,7 +204,7 @@ class Backend:
     def sample_normal(self, shape: tuple[int, ...], dtype: DType, generator: Any) -> Array:
         return self.from_host(generator.standard_normal(shape, dtype=np.float32), dtype)
 
-    def peek_max_magnitude(self, x: Array) -> float | None:
+    def compute_max_abs_without_sync(self, x: Array) -> float | None:
         """Return a bound on |x| that is finite if `x` is; None if that would synchronize."""
         if self.cost_model.read_seconds or self.is_traced(x):
             return None
@@ -284,7 +284,7 @@ class Backend:
         """
         with self.enforce_full_precision():
             result = self.multiply_add(x if mean is None else x - mean, matrix, bias)
-            bound = self.peek_max_magnitude(result)
+            bound = self.compute_max_abs_without_sync(result)
         return result if bound is None or bound < math.inf else None
 
     def multiply_add_large(self, x: Array, matrix: Array, bias: Array) -> Array:

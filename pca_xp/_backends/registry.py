@@ -79,7 +79,9 @@ def enable_float64_by_default() -> None:
 
 def get_backend_by_name(library_name: str, device_name: str | None = None) -> Backend:
     """Return the backend for one of `LIBRARY_NAMES` and a device such as "cpu" or "cuda:1"."""
-    import_optional_dependency(library_name, library_name)
+    import_optional_dependency(
+        library_name, "cupy-cuda12" if library_name == "cupy" else library_name
+    )
     try:
         return get_backend(_import_backend_class(library_name).create_empty_array(device_name))
     except (RuntimeError, AssertionError, ValueError, IndexError) as error:

@@ -178,7 +178,7 @@ class TorchBackend(TorchOps, Backend):
             )  # inside torch.func, even a result of plain tensors is wrapped
             raise
 
-    def peek_max_magnitude(self, x: Array) -> float | None:
+    def compute_max_abs_without_sync(self, x: Array) -> float | None:
         if self.cost_model.read_seconds or type(x) is not torch.Tensor:
             return None
         x = self.detach(x)

@@ -41,7 +41,9 @@ class Options(NamedTuple):
     tol: float
     seed: int
     missing: str = "error"
-    whitens: bool = False  # whether each component must be accurate relative to its own size
+    requires_relative_accuracy: bool = (
+        False  # whether each component must be accurate relative to its own size
+    )
     requires_float64: bool = False  # whether the results are outside the range of float32
 
     def get_max_component_count(self, row_count: int, feature_count: int) -> int:
@@ -81,7 +83,7 @@ def validate_parameters(parameters: Mapping[str, Any], solver_names: tuple[str, 
 @functools.lru_cache(maxsize=64, typed=True)
 def _validate_values(solver_names: tuple[str, ...], *values: Any) -> Options:
     parameters = dict(zip(_CACHED_NAMES, values, strict=True))
-    _validate_hints(parameters)
+    _validate_ignored_parameters(parameters)
     solver_name = _validate_choice(
         "svd_solver", parameters["svd_solver"], (*AUTOMATIC_SOLVERS, *solver_names)
     )
@@ -94,7 +96,9 @@ def _validate_values(solver_names: tuple[str, ...], *values: Any) -> Options:
         _validate_nonnegative("tol", parameters["tol"]),
         seed=0,
         missing=_validate_choice("missing", parameters["missing"], ("error", "impute")),
-        whitens=bool(validate_whitening(parameters["whiten"], parameters["whiten_eps"]).kind),
+        requires_relative_accuracy=bool(
+            validate_whitening(parameters["whiten"], parameters["whiten_eps"]).kind
+        ),
     )
     if options.batched and isinstance(options.n_components, float | str):
         raise ValueError(
@@ -104,7 +108,7 @@ def _validate_values(solver_names: tuple[str, ...], *values: Any) -> Options:
     return options
 
 
-def _validate_hints(parameters: Mapping[str, Any]) -> None:
+def _validate_ignored_parameters(parameters: Mapping[str, Any]) -> None:
     """Check the parameters of scikit-learn's PCA that have no effect here."""
     _validate_boolean("copy", parameters["copy"])
     if not (isinstance(power := parameters["iterated_power"], str) and power == "auto"):

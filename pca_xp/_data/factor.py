@@ -36,19 +36,19 @@ def merge_without_loss(
     """Merge, with a factor if that is required. `rows` are those of `second`, if available."""
     total = merge_statistics(first, second)
     parts = [part for part in (first, second) if part and part.row_count]
-    if total.scatter_matrix is None or total.is_resolved or total.bits < 64:
+    if total.scatter_matrix is None or total.has_small_components or total.bits < 64:
         return total
     known_bounds = [part.lower_bounds for part in parts if part.lower_bounds is not None]
     total = certify_scatter_matrix(
         total, np.hypot.reduce([0 * total.mean_high, *known_bounds]), _MERGED_GROWTH_FACTORS
     )
-    has_factors = all(part.is_resolved or (part is second and rows) for part in parts)
-    if total.is_resolved or not has_factors:
+    has_factors = all(part.has_small_components or (part is second and rows) for part in parts)
+    if total.has_small_components or not has_factors:
         return total
     backend = get_backend(total.scatter_matrix)
     with backend.enforce_full_precision():
         factors = [
-            compute_factor(part) if part.is_resolved else _factorize_rows(part, rows)  # type: ignore[arg-type]
+            compute_factor(part) if part.has_small_components else _factorize_rows(part, rows)  # type: ignore[arg-type]
             for part in parts
         ]
         if len(parts) == 2:
@@ -66,7 +66,7 @@ def certify_scatter_matrix(
     growth_factors: tuple[float, ...] = _LOADED_GROWTH_FACTORS,
 ) -> SufficientStatistics:
     """Return `statistics` with `lower_bounds` if their scatter matrix resolves every component."""
-    if statistics.scatter_matrix is None or statistics.is_resolved or statistics.bits < 64:
+    if statistics.scatter_matrix is None or statistics.has_small_components or statistics.bits < 64:
         return statistics
     norms, backend = statistics.column_norms, get_backend(statistics.scatter_matrix)
     # With columns of unit norm, no eigenvalue exceeds the column count.
@@ -89,7 +89,7 @@ def certify_scatter_matrix(
 
 
 def compute_factor(statistics: SufficientStatistics) -> Array:
-    """Return F with FᵀF = XᵀX, for resolved statistics, in the units of the data."""
+    """Return F with FᵀF = XᵀX, in the units of the data, if `has_small_components`."""
     if statistics.factor is not None:
         return statistics.factor
     norms, backend = statistics.column_norms, get_backend(statistics.scatter_matrix)

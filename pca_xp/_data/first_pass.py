@@ -263,7 +263,7 @@ def _estimate_preprocessing(source: LocalSource, dtype: DType, is_float16: bool)
         deviations = backend.compute_max_magnitudes(differences, -2)
         return Preprocessing(mean, None, estimate_float16_scale(source, deviations))
     is_integer = backend.describe_dtype(source.stored_dtype)[0] == "int"
-    bound = backend.peek_max_magnitude(mean) if is_integer else None
+    bound = backend.compute_max_abs_without_sync(mean) if is_integer else None
     is_exact = bound is not None and bound * backend.get_eps(dtype) <= 0.5
     return Preprocessing(mean, requires_integer_split=not is_exact)
 

@@ -262,7 +262,7 @@ class LocalSource(abc.ABC):
 
     def validate_result(self, result: Array) -> None:
         """Raise if `result` is not finite, unless checking that would synchronize a device."""
-        magnitude = self.backend.peek_max_magnitude(result)
+        magnitude = self.backend.compute_max_abs_without_sync(result)
         if magnitude is None or magnitude < math.inf:
             return
         if not (error := self.find_nonfinite_value()):

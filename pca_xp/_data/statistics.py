@@ -72,7 +72,7 @@ class SufficientStatistics:
         return int(self.weight_sum) if is_integer else self.weight_sum
 
     @property
-    def is_resolved(self) -> bool:
+    def has_small_components(self) -> bool:
         """Whether the statistics determine the components as accurately as the rows do."""
         return self.lower_bounds is not None or self.factor is not None
 

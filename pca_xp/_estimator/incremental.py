@@ -9,7 +9,7 @@ from pca_xp._core.options import validate_integer
 from pca_xp._data.frames import FeatureNames
 from pca_xp._estimator.pca import PCA
 from pca_xp._fit.state import FitState
-from pca_xp._model.ranges import widen_for_squares
+from pca_xp._model.ranges import promote_variance_dtype
 
 _DEFAULTS = PCA().get_params()
 
@@ -69,9 +69,9 @@ class IncrementalPCA(PCA):
     @property
     def var_(self) -> Array:
         """The variance of each column, divided by n: (d,)."""
-        model = widen_for_squares(self._model)
-        assert model.annotations.column_norms is not None
-        variances = (model.annotations.column_norms / model.weight_sum**0.5) ** 2
+        model = promote_variance_dtype(self._model)
+        assert model.column_statistics.column_norms is not None
+        variances = (model.column_statistics.column_norms / model.weight_sum**0.5) ** 2
         return model.backend.from_host(variances, model.dtype)
 
     def _get_parameters(self) -> Mapping[str, Any]:

@@ -52,7 +52,7 @@ from pca_xp._model import diagnostics, interpretation
 from pca_xp._model.incomplete import copy_rows, exclude_empty_rows, fill_missing
 from pca_xp._model.interpretation import compute_correlations
 from pca_xp._model.model import Model
-from pca_xp._model.ranges import widen_for_squares
+from pca_xp._model.ranges import promote_variance_dtype
 from pca_xp._model.transforms import apply_transform, transform_small_input, unwhiten_scores
 from pca_xp._storage.files import read_model_file, write_model_file
 
@@ -412,7 +412,7 @@ class PCA(Estimator):
         It is float64 if float32 cannot represent it. Raises ValueError if float64 cannot either.
         """
         return self._compute_array(
-            lambda model: widen_for_squares(model).standard_deviations[..., 0, :] ** 2
+            lambda model: promote_variance_dtype(model).standard_deviations[..., 0, :] ** 2
         )
 
     @property
@@ -424,7 +424,7 @@ class PCA(Estimator):
     def noise_variance_(self) -> Array:
         """The discarded variance, divided by d − k: ()."""
         variance = self._compute_array(
-            lambda model: (widen_for_squares(model).noise_deviation ** 2)[..., 0, 0]
+            lambda model: (promote_variance_dtype(model).noise_deviation ** 2)[..., 0, 0]
         )
         return variance[()] if variance.ndim == 0 else variance  # a NumPy scalar is a float
 
@@ -483,7 +483,7 @@ class PCA(Estimator):
     @property
     def parallel_variances_(self) -> Array:
         """The thresholds of `n_components="parallel"`, for kept and discarded components."""
-        variances = self._model.annotations.parallel_variances
+        variances = self._model.column_statistics.parallel_variances
         if variances is None:
             raise InvalidStateError(
                 "parallel_variances_ exists only after a fit with n_components='parallel'."

@@ -9,7 +9,7 @@ import numpy as np
 from pca_xp._core.dtype_limits import split_mean
 from pca_xp._core.report import FitReport
 from pca_xp._fit.state import FitState
-from pca_xp._model.model import ARRAY_NAMES, Annotations, Model
+from pca_xp._model.model import ARRAY_NAMES, ColumnStatistics, Model
 
 _registered_classes: set[type] = set()
 _lock = threading.Lock()
@@ -45,7 +45,7 @@ def _flatten_estimator(estimator: Any) -> tuple[Any, Any]:
     if is_rounded and high.itemsize == 8 and abs(high).max() < 1e38:
         # JAX may round each leaf to float32, which this form of the mean survives.
         arrays["mean_high"], arrays["mean_low"] = split_mean(high, low, 32)
-    leaves = list(arrays.values()), tuple(model.annotations)
+    leaves = list(arrays.values()), tuple(model.column_statistics)
     return leaves, (type(estimator), tuple(attributes.items()), fit)
 
 
@@ -58,7 +58,7 @@ def _unflatten_estimator(static: Any, leaves: Any) -> Any:
         feature_count, names, parameters, (weight_sum, floor, solver_name, max_count) = fit
         if isinstance(weight_sum, tuple):
             weight_sum = np.reshape(weight_sum[1], weight_sum[0])
-        details = solver_name, FitReport(), Annotations(*leaves[1]), max_count
+        details = solver_name, FitReport(), ColumnStatistics(*leaves[1]), max_count
         model = Model(*leaves[0], None, weight_sum, floor, *details)  # type: ignore[call-arg]
         vars(estimator)["_state"] = FitState(
             feature_count=feature_count,

@@ -14,7 +14,7 @@ from pca_xp._data.local import LocalSource
 from pca_xp._data.source import Source
 from pca_xp._estimator.rows import RowMapper
 from pca_xp._model.model import Model
-from pca_xp._model.ranges import compute_deviations, widen_for_squares
+from pca_xp._model.ranges import compute_deviations, promote_variance_dtype
 from pca_xp._model.rotation import (
     compute_score_correlations,
     read_relative_loadings,
@@ -84,7 +84,7 @@ class RotatedComponents:
     @property
     def explained_variance_(self) -> Array:
         """The variance that each component accounts for; the sum is that of the PCA: (k,)."""
-        model = widen_for_squares(self._model)
+        model = promote_variance_dtype(self._model)
         variances = self._relative_variances * compute_deviations(model)[0] ** 2
         return self._upload_array(variances, model.dtype)
 

@@ -14,7 +14,7 @@ from pca_xp._backends.base import Backend
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.dense import DenseSource
-from pca_xp._model.model import Model, get_resolved_mask
+from pca_xp._model.model import Model, compute_significance_mask
 from pca_xp._solvers.shifted import solve_shifted_systems
 
 # Of the last singular value to the first. Below it, the backward pass multiplies in float64.
@@ -91,8 +91,10 @@ def _compute_input_gradient(
 
 def _select_dtype(model: Model) -> DType:
     backend, vectors = model.backend, model.host_vectors
-    is_above_floor = get_resolved_mask(vectors._replace(resolved=None), model.floor)
-    if (get_resolved_mask(vectors, model.floor) & ~is_above_floor).any():
+    is_above_floor = compute_significance_mask(
+        vectors._replace(significance_mask=None), model.floor
+    )
+    if (compute_significance_mask(vectors, model.floor) & ~is_above_floor).any():
         raise RuntimeError(
             f"A component is below {model.floor:g} of the first, which is too small for an "
             "accurate gradient. Use standardize=True, float64 or fewer components."

@@ -69,7 +69,7 @@ def fit_incomplete_data(source: Source, options: Options) -> Model:
         observed = observed[backend.xp.any(observed, axis=-1)]
         selection = fit_with_parallel_analysis(filled, options, observed)
         count = min(selection.component_count, max_count)
-        thresholds = selection.annotations.parallel_variances
+        thresholds = selection.column_statistics.parallel_variances
     options = options._replace(n_components=count)
     basis_size = min(count + _EXTRA_VECTOR_COUNT, max_count + 1)
     start = fit_source(filled, options._replace(n_components=basis_size))
@@ -84,7 +84,7 @@ def fit_incomplete_data(source: Source, options: Options) -> Model:
     return replace(
         model,
         report=replace(model.report, attempts=(attempt, *model.report.attempts)),
-        annotations=model.annotations._replace(parallel_variances=thresholds),
+        column_statistics=model.column_statistics._replace(parallel_variances=thresholds),
     )
 
 
@@ -260,8 +260,8 @@ class _Iteration:
         self._unit = largest / math.sqrt(self._degrees_of_freedom)
         self._units = self._unit * (np.ones(size) if vectors.scale is None else vectors.scale)
         # Rounding must not make a constant column vary, because standardizing would magnify it.
-        assert start.annotations.column_norms is not None
-        self._is_varying = (start.annotations.column_norms > 0) | (not center)
+        assert start.column_statistics.column_norms is not None
+        self._is_varying = (start.column_statistics.column_norms > 0) | (not center)
         # A smaller singular value cannot be computed to the tolerance, relative to its own size.
         self.min_singular_value = 1e-5 if backend.supports_float64 else 1e-1
         values = np.append(vectors.singular_values, vectors.discarded_norm) / largest

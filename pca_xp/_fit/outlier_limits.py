@@ -22,7 +22,7 @@ from pca_xp._data.partition import Partition, add_in_place
 from pca_xp._data.source import Source
 from pca_xp._fit.pipeline import fit_source
 from pca_xp._model.interpretation import compute_rounding_norm
-from pca_xp._model.model import Model, get_resolved_mask
+from pca_xp._model.model import Model, compute_significance_mask
 from pca_xp._model.ranges import compute_deviations
 from pca_xp._model.transforms import whiten_scores
 
@@ -71,7 +71,7 @@ def compute_outlier_limits(
     import scipy.special  # takes longer to import than this package
 
     vectors, n, source = model.host_vectors, model.weight_sum, source.detach_gradients()
-    k = int(get_resolved_mask(vectors, model.floor).sum())
+    k = int(compute_significance_mask(vectors, model.floor).sum())
     if not 0 < k < n:
         raise InvalidStateError(
             f"Outlier limits require 1 to n_samples - 1 components of nonzero variance, but the "
@@ -177,7 +177,9 @@ def _cross_validate(
         if held_out_count >= _HELD_OUT_ROW_COUNTS[is_large] or remaining.sum() <= 1.001:
             continue
         count = min(options.n_components, np.count_nonzero(remaining))  # type: ignore[type-var]
-        refit_options = options._replace(n_components=int(count), whitens=True, svd_solver="auto")  # type: ignore[arg-type]
+        refit_options = options._replace(
+            n_components=int(count), requires_relative_accuracy=True, svd_solver="auto"
+        )  # type: ignore[arg-type]
         model = fit_source(attach_sample_weight(source, remaining), refit_options)
         parts.append(
             _compute_distances(model, source, unit)

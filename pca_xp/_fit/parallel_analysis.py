@@ -42,8 +42,8 @@ def fit_with_parallel_analysis(
     thresholds = simulate_thresholds(model, options.seed, observed)
     is_larger = compute_deviations(model) > thresholds
     count = max(int(np.cumprod(is_larger).sum()), 1)
-    annotations = model.annotations._replace(parallel_variances=thresholds**2)
-    return replace(model.truncate_components(count), annotations=annotations)
+    column_statistics = model.column_statistics._replace(parallel_variances=thresholds**2)
+    return replace(model.truncate_components(count), column_statistics=column_statistics)
 
 
 def simulate_thresholds(model: Model, seed: int, observed: Array | None = None) -> HostArray:

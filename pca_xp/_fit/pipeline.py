@@ -109,7 +109,7 @@ def _run_pipeline(data: _Data, options: Options) -> Model:
             plan, matrix = [graded], None
         elif result.outcome == "insufficient_precision":
             plan = list(create_plan(data, options, requires_float64=True))
-        plan = [strategy for strategy in plan if _can_succeed(strategy, attempts)]
+        plan = [strategy for strategy in plan if _is_viable_fallback(strategy, attempts)]
     if matrix is not None:
         _validate_norms(matrix.standardization)
     causes = "; ".join(f"{attempt.solver}: {attempt.message}" for attempt in attempts)
@@ -135,10 +135,16 @@ def _check_grading(
     strategy: Strategy,
 ) -> tuple[EigenResult | Abort, Strategy | None]:
     """Discard `result` for the graded solver if the scales of the columns hide a component."""
-    is_strict = options.whitens or (matrix.source is None and problem.tolerance.bits == 64)
+    requires_relative_accuracy = options.requires_relative_accuracy or (
+        matrix.source is None and problem.tolerance.bits == 64
+    )
     is_iterative, standardization = strategy.solver.is_iterative, matrix.standardization
     if not is_graded(
-        result, standardization, problem, is_iterative=is_iterative, is_strict=is_strict
+        result,
+        standardization,
+        problem,
+        is_iterative=is_iterative,
+        requires_relative_accuracy=requires_relative_accuracy,
     ):
         return result, None
     if graded := create_graded_strategy(data, options, strategy):
@@ -156,7 +162,7 @@ def _create_matrix(
     source: Source | None
     if isinstance(data, SufficientStatistics):
         statistics = data
-        source = FactorSource(data, center=options.center) if data.is_resolved else None
+        source = FactorSource(data, center=options.center) if data.has_small_components else None
     else:
         source = data
         is_per_column = options.standardize or strategy.solver is GRADED_SOLVER
@@ -222,7 +228,7 @@ def _describe_attempt(
     )
 
 
-def _can_succeed(strategy: Strategy, attempts: list[SolverAttempt]) -> bool:
+def _is_viable_fallback(strategy: Strategy, attempts: list[SolverAttempt]) -> bool:
     """Return False for a solver that has failed, and for an iteration that would be too slow."""
     for attempt in attempts:
         is_same = (attempt.solver, attempt.operand) == (strategy.solver.name, strategy.operand)

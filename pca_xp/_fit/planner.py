@@ -95,10 +95,14 @@ def create_graded_strategy(
     is_precise = traits.bits == 32 and request.backend.supports_float64
     is_formed = is_precise and traits.row_count >= traits.feature_count
     if isinstance(data, SufficientStatistics):
-        is_formed = not data.is_resolved
+        is_formed = not data.has_small_components
     strategy = _create_strategy(request, GRADED_SOLVER, "covariance" if is_formed else "data")
     is_fast = strategy.seconds < _MAX_OPTIONAL_SECONDS + 10 * min(previous.seconds, 1e6)
-    return strategy if _is_feasible(request, strategy) and (options.whitens or is_fast) else None
+    return (
+        strategy
+        if _is_feasible(request, strategy) and (options.requires_relative_accuracy or is_fast)
+        else None
+    )
 
 
 def _create_request(
@@ -169,12 +173,12 @@ def _create_tall_traits(feature_count: int, bits: int) -> SourceTraits:
 @functools.lru_cache(maxsize=256)  # so that a small fit has a constant plan
 def _rank_strategies(request: _Request) -> Plan:
     traits, backend = request.traits, request.backend
-    natural: Operand = "covariance" if traits.row_count >= traits.feature_count else "gram"
+    smaller_operand: Operand = "covariance" if traits.row_count >= traits.feature_count else "gram"
     candidates = [
         _create_strategy(request, solver, operand)
         for solver in SOLVERS
         for operand in solver.operands
-        if operand == natural or (operand == "data" and not request.is_stream)
+        if operand == smaller_operand or (operand == "data" and not request.is_stream)
     ]
     direct = sorted((s for s in candidates if not s.solver.is_iterative), key=lambda s: s.seconds)
     feasible = [s for s in direct if _is_feasible(request, s)]
@@ -309,25 +313,29 @@ def _select_kernels(
     request: _Request, solver: Solver, operand: Operand, length: int, size: int
 ) -> BlockKernels:
     backend, traits, problem = request.backend, request.traits, _create_problem(request)
-    precise = get_portable_kernels(backend, backend.accumulation_dtype)
+    float64_kernels = get_portable_kernels(backend, backend.accumulation_dtype)
     if traits.bits == 64 or request.requires_float64:
-        return precise
-    portable = precise if request.rounds_float32 else get_portable_kernels(backend, backend.float32)
+        return float64_kernels
+    portable = (
+        float64_kernels
+        if request.rounds_float32
+        else get_portable_kernels(backend, backend.float32)
+    )
     if operand == "data" and not solver.is_iterative:
         return portable  # such a solver forms no Gram product
     # The smallest singular values of a nearly square matrix are always tiny.
     is_ill_conditioned = request.n_components in (None, "mle") and length < 3 * size
     is_small = traits.is_small and request.svd_solver == "auto"
     if is_ill_conditioned or (operand == "covariance" and (is_small or traits.is_lazy)):
-        return precise
+        return float64_kernels
     if not traits.is_plain or traits.batch_size > 1 or not request.fast_kernels:
         return portable
-    candidates = [portable, precise, *request.fast_kernels]
+    candidates = [portable, float64_kernels, *request.fast_kernels]
     if operand != "data":
         count = problem.component_count // (2 if isinstance(request.n_components, float) else 1)
         return select_gram_kernels(candidates, length, size, max(count, 1))
     if request.rounds_float32 and not isinstance(solver, SubspaceIteration):
-        return precise  # only that solver keeps its own vectors in float64
+        return float64_kernels  # only that solver keeps its own vectors in float64
     count = problem.initial_component_count
     return min(
         _filter_accurate(candidates, count, is_formed=False),

@@ -10,7 +10,13 @@ from pca_xp._core.report import FitReport
 from pca_xp._core.tolerance import Tolerance
 from pca_xp._data.centered import CenteredMatrix
 from pca_xp._fit.component_count import select_most_likely_count
-from pca_xp._model.model import Annotations, HostVectors, Model, get_resolved_mask, normalize_signs
+from pca_xp._model.model import (
+    ColumnStatistics,
+    HostVectors,
+    Model,
+    compute_significance_mask,
+    normalize_signs,
+)
 from pca_xp._model.ranges import (
     MIN_DIVISORS,
     compute_deviations,
@@ -28,14 +34,22 @@ def build_model(
     report: FitReport,
 ) -> Model:
     standardization, statistics = matrix.standardization, matrix.standardization.statistics
-    eigenvalues, vectors, resolved = result.eigenvalues, result.eigenvectors, result.resolved
+    eigenvalues, vectors, significance_mask = (
+        result.eigenvalues,
+        result.eigenvectors,
+        result.significance_mask,
+    )
     discarded = result.discarded_sum_of_squares[..., None]
     if options.n_components == "mle":
         spectrum = np.pad(eigenvalues, (0, statistics.feature_count - len(eigenvalues)))
-        is_resolved = spectrum > tolerance.floor**2 * spectrum[0] if resolved is None else resolved
-        rank = int(np.count_nonzero(is_resolved))
+        is_significant = (
+            spectrum > tolerance.floor**2 * spectrum[0]
+            if significance_mask is None
+            else significance_mask
+        )
+        rank = int(np.count_nonzero(is_significant))
         count = select_most_likely_count(spectrum, rank, statistics.weight_sum, tolerance.floor)
-        resolved = None if resolved is None else resolved[:count]
+        significance_mask = None if significance_mask is None else significance_mask[:count]
         discarded = discarded + eigenvalues[count:].sum()
         eigenvalues, vectors = eigenvalues[:count], vectors[:count, :]
     backend, scale_factor = statistics.backend, standardization.scale_factor
@@ -51,7 +65,7 @@ def build_model(
         scale=standardization.scale,
         singular_values=singular_values,
         discarded_norm=discarded_norm,
-        resolved=resolved,
+        significance_mask=significance_mask,
     )
     model = Model.create(
         normalize_signs(backend, components, tolerance),
@@ -60,7 +74,7 @@ def build_model(
         tolerance.floor,
         report.attempts[-1].solver,
         report,
-        Annotations(
+        ColumnStatistics(
             statistics.column_norms,
             None if options.center else statistics.mean_high + statistics.mean_low,
         ),
@@ -68,7 +82,7 @@ def build_model(
     )
     scale, (low, high) = standardization.scale, SAFE_MAGNITUDES[32]
     is_scale_safe = scale is None or (low < scale.min() and scale.max() < high)
-    if scale_factor is None and is_scale_safe and resolved is None:
+    if scale_factor is None and is_scale_safe and significance_mask is None:
         return model  # the norms of the columns are within `SAFE_MAGNITUDES`
     return _validate_range(model, options)
 
@@ -79,9 +93,9 @@ def _validate_range(model: Model, options: Options) -> Model:
     if error := find_range_error(model, bits):
         raise error
     is_tiny = compute_deviations(model) < MIN_DIVISORS[bits]
-    is_tiny &= get_resolved_mask(model.host_vectors, model.floor)
+    is_tiny &= compute_significance_mask(model.host_vectors, model.floor)
     if is_tiny.any():
         model = replace(model, max_whitening_count=int(np.nonzero(is_tiny)[-1].min()))
-    if options.whitens and bits == 32:
+    if options.requires_relative_accuracy and bits == 32:
         validate_whitening_range(model)  # float64 may succeed
     return model

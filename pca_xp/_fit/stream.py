@@ -113,16 +113,16 @@ def _select_kernels(source: Source, component_count: int) -> BlockKernels | None
     row_count = min(source.positive_weight_row_count, source.weight_sum)
     if traits.bits != 32 or row_count <= 2 * component_count or not backend.supports_float64:
         return None
-    precise = get_portable_kernels(backend, backend.accumulation_dtype)
+    float64_kernels = get_portable_kernels(backend, backend.accumulation_dtype)
     portable = get_portable_kernels(backend, backend.get_product_dtype(backend.float32))
     shape, candidates = (
         (traits.row_count, traits.feature_count),
-        [precise, *get_fast_kernels(backend)],
+        [float64_kernels, *get_fast_kernels(backend)],
     )
-    if precise.estimate_gram_seconds(*shape, 1) > _MIN_FLOAT32_SECONDS:
+    if float64_kernels.estimate_gram_seconds(*shape, 1) > _MIN_FLOAT32_SECONDS:
         candidates.append(portable)
     kernels = select_gram_kernels(candidates, *shape, component_count)
-    return None if kernels is precise else kernels
+    return None if kernels is float64_kernels else kernels
 
 
 def _convert_to_float64(statistics: SufficientStatistics) -> SufficientStatistics:

@@ -14,16 +14,16 @@ from pca_xp._data.dispatch import get_result_dtype, is_dask_array
 from pca_xp._data.local import LocalSource
 from pca_xp._data.source import Source
 from pca_xp._data.validation import validate_memory
-from pca_xp._model.model import Model, get_resolved_mask
+from pca_xp._model.model import Model, compute_significance_mask
 from pca_xp._model.ranges import (
     compute_deviations,
+    promote_variance_dtype,
     select_square_dtype,
     select_working_dtype,
     validate_whitening_range,
-    widen_for_squares,
 )
 from pca_xp._model.transforms import (
-    select_shortcuts,
+    select_optimizations,
     whiten_scores,
 )
 
@@ -60,7 +60,9 @@ def compute_residuals(model: Model, source: Source) -> Array:
 def _get_preprocessing(model: Model) -> Preprocessing:
     """Omit `mean_low` where the mean is so small that even a bias could hold it."""
     if "can_fold_mean" not in model.transform_cache:
-        model.transform_cache["can_fold_mean"] = select_shortcuts(model, NO_WHITENING).can_fold_mean
+        model.transform_cache["can_fold_mean"] = select_optimizations(
+            model, NO_WHITENING
+        ).can_fold_mean
     is_constant = not model.backend.is_transformed(model.mean_low)
     if model.transform_cache["can_fold_mean"] and is_constant:
         return model.preprocessing._replace(mean_low=None)
@@ -113,7 +115,7 @@ def map_rows(
 
 def compute_covariance(model: Model) -> Array:
     with model.backend.enforce_full_precision():
-        model = widen_for_squares(model, is_in_data_units=True)
+        model = promote_variance_dtype(model, is_in_data_units=True)
         variances, noise_variance = model.standard_deviations**2, model.noise_deviation**2
         return _build_from_spectrum(model, variances, 2, noise_variance, model.scale)
 
@@ -121,7 +123,7 @@ def compute_covariance(model: Model) -> Array:
 def compute_precision(model: Model) -> Array:
     with model.backend.enforce_full_precision():
         _validate_invertible(model)
-        model = _widen_for_precision(model)
+        model = _promote_precision_dtype(model)
         has_noise = model.component_count < model.feature_count
         noise_precision = model.noise_deviation**-2 if has_noise else model.discarded_norm * 0
         scale = None if model.scale is None else 1 / model.scale
@@ -154,7 +156,7 @@ def compute_log_likelihood(model: Model, source: Source) -> Array:
     return map_centered_rows(model, source, evaluate_rows)
 
 
-def _widen_for_precision(model: Model) -> Model:
+def _promote_precision_dtype(model: Model) -> Model:
     if model.is_traced:
         return model
     vectors, deviations = model.host_vectors, compute_deviations(model)
@@ -192,11 +194,11 @@ def _validate_invertible(model: Model) -> None:
     if model.is_traced:
         return
     vectors = model.host_vectors
-    is_resolved = get_resolved_mask(vectors, model.floor)
-    reference = vectors.singular_values[..., 0 if vectors.resolved is None else -1, None]
+    is_significant = compute_significance_mask(vectors, model.floor)
+    reference = vectors.singular_values[..., 0 if vectors.significance_mask is None else -1, None]
     has_noise = (vectors.discarded_norm > model.floor * reference).all()
-    if (model.component_count < model.feature_count and not has_noise) or not is_resolved.all():
-        rank = int(is_resolved.sum(axis=-1).min())
+    if (model.component_count < model.feature_count and not has_noise) or not is_significant.all():
+        rank = int(is_significant.sum(axis=-1).min())
         raise ValueError(
             f"The data span only {rank} of their {model.feature_count} dimensions, so the "
             "covariance is singular and the likelihood undefined. Drop constant and redundant "

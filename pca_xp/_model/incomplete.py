@@ -62,7 +62,7 @@ def create_ridge_model(
     times the variance of the noise, which stabilizes a fit but would shrink the scores of a row.
     """
     (k, d), n = components.shape, fit.weight_sum
-    floor = fit.floor if fit.resolved is None else get_tolerance(64).floor
+    floor = fit.floor if fit.significance_mask is None else get_tolerance(64).floor
     unit = xp.where(singular_values[:, :1] > 0, singular_values[:, :1], 1.0)
     squares, discarded = (singular_values / unit) ** 2, (discarded_norm / unit) ** 2
     # Without degrees of freedom for the noise, the last component that is resolved estimates it.

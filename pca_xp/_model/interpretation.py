@@ -18,7 +18,7 @@ from pca_xp._data.partition import Partition
 from pca_xp._data.source import Source
 from pca_xp._data.validation import validate_weights
 from pca_xp._model.diagnostics import convert_for_source, map_rows
-from pca_xp._model.model import Model, get_resolved_mask
+from pca_xp._model.model import Model, compute_significance_mask
 
 _MAX_CORRELATION_ERROR = 0.01
 # An iteration from random vectors leaves an error of eps in every loading. A direct solver keeps
@@ -29,7 +29,7 @@ _DIRECT_ERROR_FACTOR = 1e-4
 
 def get_scaled_column_norms(model: Model) -> HostArray:
     """Return the norm of each centered column, divided by its scale."""
-    norms, scale = model.annotations.column_norms, model.host_vectors.scale
+    norms, scale = model.column_statistics.column_norms, model.host_vectors.scale
     if norms is None:
         raise InvalidStateError(
             "This model comes from an older file, which lacks the variances of the columns. "
@@ -41,10 +41,10 @@ def get_scaled_column_norms(model: Model) -> HostArray:
 def compute_rounding_norm(model: Model) -> float:
     """Return the norm up to which a part of the training data is rounding error."""
     vectors = model.host_vectors
-    if vectors.resolved is None:
+    if vectors.significance_mask is None:
         return model.floor * float(vectors.singular_values[0])
     # The columns differ so much in scale that the fit has resolved each at its own.
-    return model.floor * float(vectors.singular_values[vectors.resolved > 0].min())
+    return model.floor * float(vectors.singular_values[vectors.significance_mask > 0].min())
 
 
 def get_loading_error(model: Model) -> float:
@@ -52,29 +52,33 @@ def get_loading_error(model: Model) -> float:
     eps = model.backend.get_eps(model.dtype)
     if model.solver_name not in _DIRECT_SOLVER_NAMES:
         return eps
-    return eps * (_DIRECT_ERROR_FACTOR if model.host_vectors.resolved is None else 0)
+    return eps * (_DIRECT_ERROR_FACTOR if model.host_vectors.significance_mask is None else 0)
 
 
 def find_varying_columns(model: Model) -> HostArray:
     """Return which columns vary by more than their own rounding: (..., d)."""
-    vectors, means = model.host_vectors, model.annotations.column_means
-    assert model.annotations.column_norms is not None
+    vectors, means = model.host_vectors, model.column_statistics.column_means
+    assert model.column_statistics.column_norms is not None
     mean = vectors.mean_high if means is None else means
-    deviations = model.annotations.column_norms / np.sqrt(model.weight_sum)
+    deviations = model.column_statistics.column_norms / np.sqrt(model.weight_sum)
     return deviations > model.backend.get_eps(model.dtype) / 2 * abs(mean)
 
 
 def compute_correlations(model: Model) -> Array:
     """Return the correlation of each column of the training data with each score: (..., d, k)."""
-    backend, vectors, means = model.backend, model.host_vectors, model.annotations.column_means
+    backend, vectors, means = (
+        model.backend,
+        model.host_vectors,
+        model.column_statistics.column_means,
+    )
     eps, largest = backend.get_eps(model.dtype), vectors.singular_values[..., None, :1]
     unit = np.where(largest > 0, largest, 1.0)  # in which no product below overflows
     norms = get_scaled_column_norms(model)[..., None] / unit
     mean = vectors.mean_high if means is None else np.asarray(means, np.float64)
     mean = mean if vectors.scale is None else mean / vectors.scale
     mean_norms = (mean * np.sqrt(model.weight_sum))[..., None] / unit
-    is_resolved = get_resolved_mask(vectors, model.floor)[..., None, :]
-    is_defined = find_varying_columns(model)[..., None] & is_resolved
+    is_significant = compute_significance_mask(vectors, model.floor)[..., None, :]
+    is_defined = find_varying_columns(model)[..., None] & is_significant
 
     components = backend.to_host(model.components).astype(np.float64).mT
     score_norms = vectors.singular_values[..., None, :] / unit
@@ -122,7 +126,7 @@ def correlate_with_scores(
             sample_weight = validate_weights(sample_weight, backend, (scores.shape[0],))
         values = _correlate_columns(scores, other, sample_weight)
         values *= backend.from_host(
-            get_resolved_mask(model.host_vectors, model.floor), values.dtype
+            compute_significance_mask(model.host_vectors, model.floor), values.dtype
         )
         return backend.cast(values, backend.get_working_dtype(scores.dtype))
 

@@ -25,10 +25,10 @@ class HostVectors(NamedTuple):
     singular_values: HostArray
     discarded_norm: HostArray  # the root of the discarded sum of squares, of length 1
     # 1 for a component that is not rounding error, else 0. None where `Model.floor` decides that.
-    resolved: HostArray | None = None
+    significance_mask: HostArray | None = None
 
 
-class Annotations(NamedTuple):
+class ColumnStatistics(NamedTuple):
     """Host vectors that only interpretation uses. A model from an older file lacks them."""
 
     column_norms: HostArray | None = None  # of each centered column, in the units of the data
@@ -49,13 +49,13 @@ class Model:
     scale: Array | None
     singular_values: Array
     discarded_norm: Array
-    resolved: Array | None
+    significance_mask: Array | None
     known_host_vectors: HostVectors | None  # None after JAX has replaced the arrays
     weight_sum: Any  # a float; a host array of shape (..., 1) if the matrices of a batch differ
     floor: float  # singular values up to this fraction of the first are rounding errors
     solver_name: str
     report: FitReport
-    annotations: Annotations
+    column_statistics: ColumnStatistics
     # The number of leading components that are accurate enough to be whitened; None for all.
     max_whitening_count: int | None
     # Zeros of shape (..., k, k), present if the fit has gradients. See `scale_by_spectrum`.
@@ -71,12 +71,12 @@ class Model:
         floor: float,
         solver_name: str = "",
         report: FitReport = FitReport(),  # noqa: B008 - it is immutable
-        annotations: Annotations = Annotations(),  # noqa: B008
+        column_statistics: ColumnStatistics = ColumnStatistics(),  # noqa: B008
         max_whitening_count: int | None = None,
     ) -> Self:
         """Return a model on the device of `components`."""
         rows = get_backend(components).upload_rows(vectors, components.dtype)
-        details = solver_name, report, annotations, max_whitening_count
+        details = solver_name, report, column_statistics, max_whitening_count
         return cls(components, *rows, vectors, weight_sum, floor, *details)  # type: ignore[call-arg]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -143,10 +143,10 @@ class Model:
         return squares / xp.where(total > 0, total, 1.0)
 
     @property
-    def is_resolved(self) -> Array:
+    def is_significant(self) -> Array:
         """Whether each component is more than rounding error."""
-        if self.resolved is not None:
-            return self.resolved > 0
+        if self.significance_mask is not None:
+            return self.significance_mask > 0
         return self.singular_values > self.floor * self.singular_values[..., :1]
 
     def scale_by_spectrum(self, rows: Array, values: Array, log_derivatives: Array) -> Array:
@@ -196,7 +196,7 @@ class Model:
 
 
 def _truncate_vectors(xp: Any, vectors: Model | HostVectors, count: int) -> dict[str, Any]:
-    singular_values, resolved = vectors.singular_values, vectors.resolved
+    singular_values, significance_mask = vectors.singular_values, vectors.significance_mask
     discarded = xp.concat([singular_values[..., count:], vectors.discarded_norm], axis=-1)
     largest = xp.max(discarded, axis=-1, keepdims=True)
     unit = xp.where(largest > 0, largest, 1.0)  # the squares themselves may overflow
@@ -204,24 +204,24 @@ def _truncate_vectors(xp: Any, vectors: Model | HostVectors, count: int) -> dict
     return {
         "singular_values": singular_values[..., :count],
         "discarded_norm": norm,
-        "resolved": None if resolved is None else resolved[..., :count],
+        "significance_mask": None if significance_mask is None else significance_mask[..., :count],
     }
 
 
-def get_resolved_mask(vectors: HostVectors, floor: float) -> HostArray:
-    """Return `Model.is_resolved` on the host."""
-    if vectors.resolved is not None:
-        return vectors.resolved > 0
+def compute_significance_mask(vectors: HostVectors, floor: float) -> HostArray:
+    """Return `Model.is_significant` on the host."""
+    if vectors.significance_mask is not None:
+        return vectors.significance_mask > 0
     return vectors.singular_values > floor * vectors.singular_values[..., :1]
 
 
-def add_resolved_vector(model: Model) -> Model:
-    """Return the same model, with `resolved` present."""
-    mask = get_resolved_mask(model.host_vectors, model.floor).astype(np.float64)
+def add_significance_mask(model: Model) -> Model:
+    """Return the same model, with `significance_mask` present."""
+    mask = compute_significance_mask(model.host_vectors, model.floor).astype(np.float64)
     return replace(
         model,
-        resolved=model.backend.from_host(mask[..., None, :], model.dtype),
-        known_host_vectors=model.host_vectors._replace(resolved=mask),
+        significance_mask=model.backend.from_host(mask[..., None, :], model.dtype),
+        known_host_vectors=model.host_vectors._replace(significance_mask=mask),
     )
 
 
@@ -235,8 +235,8 @@ def concatenate_batches(parts: Sequence[Model], batch_shape: tuple[int, ...]) ->
     def concatenate_fields(groups: list[Any]) -> list[Any]:
         return [None if g[0] is None else concatenate(np, g) for g in zip(*groups, strict=True)]
 
-    if any(part.resolved is not None for part in parts):
-        parts = [add_resolved_vector(part) for part in parts]
+    if any(part.significance_mask is not None for part in parts):
+        parts = [add_significance_mask(part) for part in parts]
     first, weight_sum = parts[0], parts[0].weight_sum
     if isinstance(weight_sum, np.ndarray):
         weight_sum = concatenate(np, [part.weight_sum for part in parts])
@@ -256,7 +256,9 @@ def concatenate_batches(parts: Sequence[Model], batch_shape: tuple[int, ...]) ->
         known_host_vectors=HostVectors(*concatenate_fields([p.host_vectors for p in parts])),
         weight_sum=weight_sum,
         report=report,
-        annotations=Annotations(*concatenate_fields([p.annotations for p in parts])),
+        column_statistics=ColumnStatistics(
+            *concatenate_fields([p.column_statistics for p in parts])
+        ),
         max_whitening_count=min(limits, default=None),
         **arrays,
     )

@@ -9,7 +9,7 @@ from pca_xp._backends.base import Backend
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import RangeError
 from pca_xp._core.options import Whitening
-from pca_xp._model.model import HostVectors, Model, get_resolved_mask
+from pca_xp._model.model import HostVectors, Model, compute_significance_mask
 
 # The limits of a dtype, less a margin for partial sums and reciprocals.
 MAX_MAGNITUDES = {32: 1e34, 64: 1e305}
@@ -29,7 +29,7 @@ def compute_deviations(model: Model) -> HostArray:
 def find_range_error(model: Model, bits: int) -> RangeError | None:
     """Return the error if a dtype of `bits` bits cannot represent `model` or its transforms."""
     vectors, deviations = model.host_vectors, compute_deviations(model)
-    is_resolved = get_resolved_mask(vectors, model.floor)
+    is_significant = compute_significance_mask(vectors, model.floor)
     min_scale, max_scale = _get_scale_range(vectors)
     largest = max(vectors.singular_values.max(), vectors.discarded_norm.max())
     with np.errstate(all="ignore"):
@@ -46,7 +46,7 @@ def find_range_error(model: Model, bits: int) -> RangeError | None:
     min_divisors = np.maximum(
         MIN_DIVISORS[32] / min(min_scale, 1), deviations[..., :1] / _MAX_FLOAT32_SPREAD
     )
-    is_tiny = is_resolved & (deviations < min_divisors)
+    is_tiny = is_significant & (deviations < min_divisors)
     return (
         create_range_error(deviations[is_tiny].min(), 32) if bits == 32 and is_tiny.any() else None
     )
@@ -74,7 +74,7 @@ def select_working_dtype(model: Model, backend: Backend, dtype: DType) -> DType:
     return dtype if is_mean_exact and not error else backend.accumulation_dtype
 
 
-def widen_for_squares(model: Model, *, is_in_data_units: bool = False) -> Model:
+def promote_variance_dtype(model: Model, *, is_in_data_units: bool = False) -> Model:
     """Return `model` in a dtype that can represent its variances. Raises RangeError."""
     if model.is_traced:
         return model

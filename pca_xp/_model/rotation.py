@@ -11,7 +11,7 @@ from pca_xp._model.interpretation import (
     get_loading_error,
     get_scaled_column_norms,
 )
-from pca_xp._model.model import Model, get_resolved_mask, normalize_signs
+from pca_xp._model.model import Model, compute_significance_mask, normalize_signs
 
 ROTATION_METHODS = "varimax", "promax"
 MAX_ITERATIONS = 10_000
@@ -132,7 +132,7 @@ def _compute_planar_angles(loadings: HostArray) -> HostArray:
 def read_relative_loadings(model: Model) -> HostArray:
     """Return the loadings on the host, divided by the first standard deviation."""
     vectors = model.host_vectors
-    rank = int(get_resolved_mask(vectors, model.floor).sum())
+    rank = int(compute_significance_mask(vectors, model.floor).sum())
     if rank < model.component_count:
         remedy = f"Fit with n_components <= {rank}" if rank else "Fit data that vary"
         raise ValueError(
@@ -146,12 +146,12 @@ def read_relative_loadings(model: Model) -> HostArray:
 def _find_loaded_features(model: Model, loadings: HostArray) -> HostArray:
     """Exclude the features whose loadings are rounding errors, which normalizing would magnify."""
     lengths, largest = np.linalg.norm(loadings, axis=1), model.host_vectors.singular_values[0]
-    if model.annotations.column_norms is None:  # as in a file of release 0.1.0
+    if model.column_statistics.column_norms is None:  # as in a file of release 0.1.0
         return lengths > compute_rounding_norm(model) / largest
     min_lengths = model.floor * get_scaled_column_norms(model) / largest + 8 * get_loading_error(
         model
     )
-    is_centered = model.annotations.column_means is None
+    is_centered = model.column_statistics.column_means is None
     return (lengths > min_lengths) & (find_varying_columns(model) | (not is_centered))
 
 

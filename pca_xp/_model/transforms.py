@@ -17,7 +17,7 @@ from pca_xp._data.dense import DenseSource
 from pca_xp._data.dispatch import get_result_dtype
 from pca_xp._data.local import LocalSource, TransformVariants
 from pca_xp._data.source import Source
-from pca_xp._model.model import Model, get_resolved_mask
+from pca_xp._model.model import Model, compute_significance_mask
 from pca_xp._model.ranges import (
     MAX_MAGNITUDES,
     bound_reconstruction,
@@ -32,7 +32,7 @@ _MIN_FOLDED_SCALE = 1e-150
 _SPLIT_PRODUCT_ERROR = 1e-5  # relative to the length of a centered row
 
 
-class Shortcuts(NamedTuple):
+class TransformOptimizations(NamedTuple):
     """Which faster evaluations of a transform keep the accuracy guarantee."""
 
     can_fold_mean: bool  # into the bias, so that it is subtracted after the product
@@ -40,36 +40,38 @@ class Shortcuts(NamedTuple):
     can_fold_scale: bool = True  # into the matrix, which must not overflow
 
 
-def select_shortcuts(model: Model, whitening: Whitening) -> Shortcuts:
+def select_optimizations(model: Model, whitening: Whitening) -> TransformOptimizations:
     if model.is_traced:
-        return Shortcuts(can_fold_mean=False, can_split=False)
+        return TransformOptimizations(can_fold_mean=False, can_split=False)
     mean, _, scale, singular_values, discarded_norm, _ = model.host_vectors
     largest = singular_values[..., :1]
     if scale is not None and scale.min() < _MIN_FOLDED_SCALE:
-        return Shortcuts(can_fold_mean=False, can_split=False, can_fold_scale=False)
+        return TransformOptimizations(can_fold_mean=False, can_split=False, can_fold_scale=False)
     if not largest.all():
-        return Shortcuts(not mean.any(), can_split=False)
+        return TransformOptimizations(not mean.any(), can_split=False)
     compute_squared_norms, values = NUMPY_BACKEND.compute_squared_norms, singular_values / largest
     relative_mean = (mean if scale is None else mean / scale) / largest
     mean_norm = np.sqrt(compute_squared_norms(relative_mean)[..., None] * model.weight_sum)[..., 0]
     data_norm = np.sqrt(compute_squared_norms(values) + (discarded_norm / largest)[..., 0] ** 2)
     reference = data_norm
     if whitening.kind:  # which magnifies the error of the smallest component that it keeps
-        is_resolved = get_resolved_mask(model.host_vectors, model.floor)
-        smallest = values.min(axis=-1, where=is_resolved, initial=1.0)
+        is_significant = compute_significance_mask(model.host_vectors, model.floor)
+        smallest = values.min(axis=-1, where=is_significant, initial=1.0)
         reference = np.minimum(data_norm, _WHITENED_ERROR_FACTOR * smallest)
     backend = model.backend
     max_error = 10 * get_tolerance(backend.get_bits(model.dtype)).floor * reference
     # At worst a component is parallel to the mean, and every partial sum rounds at its size.
     fold_error = backend.get_eps(model.dtype) * (4 + math.sqrt(model.feature_count) / 2) * mean_norm
     split_error = _SPLIT_PRODUCT_ERROR * data_norm
-    return Shortcuts(bool((fold_error <= max_error).all()), bool((split_error <= max_error).all()))
+    return TransformOptimizations(
+        bool((fold_error <= max_error).all()), bool((split_error <= max_error).all())
+    )
 
 
 def whiten_scores(model: Model, scores: Array, eps: float = 0.0) -> Array:
     """Divide each score by the root of its variance plus `eps`. Rounding error gives 0."""
     validate_whitening_range(model)
-    xp, is_kept = model.backend.xp, model.is_resolved
+    xp, is_kept = model.backend.xp, model.is_significant
     factors = xp.where(
         is_kept, 1 / xp.where(is_kept, _compute_whitening_scales(model, eps), 1.0), 0.0
     )
@@ -154,7 +156,7 @@ def _is_reconstruction_finite(
     backend = scores.backend
     if model.is_traced or not isinstance(scores, DenseSource) or backend.get_bits(dtype) < 32:
         return False
-    if (max_score := backend.peek_max_magnitude(scores.array)) is None:
+    if (max_score := backend.compute_max_abs_without_sync(scores.array)) is None:
         return False
     offset, gain = bound_reconstruction(model, whitening)
     return offset + gain * max_score < MAX_MAGNITUDES[32]
@@ -194,7 +196,7 @@ def _get_cached_transform(
         return model.transform_cache[key]
     with model.backend.enforce_full_precision():
         converted = model.convert_arrays(backend, select_working_dtype(model, backend, dtype))
-    can_fold_mean, can_split, fold_scale = select_shortcuts(converted, whitening)
+    can_fold_mean, can_split, fold_scale = select_optimizations(converted, whitening)
     can_split = can_split and bool(get_fast_kernels(backend))
     if is_inverse:
         portable = split = create_inverse_transform(converted, whitening)

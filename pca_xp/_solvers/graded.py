@@ -29,7 +29,7 @@ _HOST_SECONDS_PER_CUBE = 2e-9
 class _Decomposition(NamedTuple):
     singular_values: HostArray
     vectors: HostArray
-    is_resolved: HostArray
+    is_significant: HostArray
     accurate_count: int | None
 
 
@@ -63,7 +63,7 @@ class GradedSvd:
         for index in np.ndindex(batch_shape):
             factor = _compute_cholesky_factor(factors[index]) if is_formed else factors[index]
             parts.append(_decompose_factor(factor, norms[index], is_constant[index], problem))
-        eigenvalues, vectors, is_resolved = (
+        eigenvalues, vectors, is_significant = (
             np.reshape(arrays, (*batch_shape, *arrays[0].shape))
             for arrays in list(zip(*parts, strict=True))[:3]
         )
@@ -74,7 +74,7 @@ class GradedSvd:
             eigenvalues[..., :count],
             matrix.backend.from_host(vectors[..., :count, :], matrix.dtype),
             *(eigenvalues[..., count:].sum(axis=-1), no_error, no_error),
-            resolved=is_resolved[..., :count].astype(np.float64),
+            significance_mask=is_significant[..., :count].astype(np.float64),
             max_whitening_count=min(limits, default=None),
         )
 
@@ -85,11 +85,11 @@ def is_graded(
     problem: EigenProblem,
     *,
     is_iterative: bool,
-    is_strict: bool,
+    requires_relative_accuracy: bool,
 ) -> bool:
     """Return whether small or constant columns may account for a component that looks like noise.
 
-    With `is_strict`, also if such a component is merely inexact relative to its own size.
+    With `requires_relative_accuracy`, also if such a component is inexact relative to its size.
     """
     statistics, tolerance = standardization.statistics, problem.tolerance
     count = max(min(result.eigenvalues.shape[-1], standardization.rank_bound), 1)
@@ -108,10 +108,10 @@ def is_graded(
     is_underflow = (norms == 0) & (magnitudes > 0) & (magnitudes < 1e-130)
     min_norm = norms.min(axis=-1, where=~is_constant & (norms > 0) | is_underflow, initial=np.inf)
     # Whitening magnifies an error of eps in a loading by σ₁/σ.
-    min_ratio = max(100 * floor if is_iterative else 2 * floor, 1e-8 * is_strict)
+    min_ratio = max(100 * floor if is_iterative else 2 * floor, 1e-8 * requires_relative_accuracy)
     is_inexact = smallest <= min_ratio**2 * largest
     is_inexact |= result.last_error_bound > 100 * tolerance.rtol * smallest
-    max_ratio = _MAX_GRADED_NORM_RATIO if is_strict else 4 * floor
+    max_ratio = _MAX_GRADED_NORM_RATIO if requires_relative_accuracy else 4 * floor
     return bool((is_inexact & (min_norm < max_ratio * np.sqrt(largest))).any())
 
 
@@ -139,8 +139,10 @@ def _decompose_factor(
 ) -> _Decomposition:
     """Return the SVD of `factor * norms`, with at least `problem.component_count` vectors."""
     floor, unit = problem.tolerance.floor, norms.max() or 1.0
-    is_lost = ~is_constant & (norms > 0) & (norms < _MIN_NORM_RATIOS[problem.tolerance.bits] * unit)
-    norms = np.where(is_lost, 0.0, norms / unit)
+    is_underflowed = (
+        ~is_constant & (norms > 0) & (norms < _MIN_NORM_RATIOS[problem.tolerance.bits] * unit)
+    )
+    norms = np.where(is_underflowed, 0.0, norms / unit)
     if np.linalg.norm(norms[is_constant]) <= floor / 2:
         norms[is_constant] = 0.0
     rows = _reveal_rank(factor * norms, norms, floor)
@@ -150,8 +152,8 @@ def _decompose_factor(
     varying, constant = (
         np.linalg.norm(vectors * (norms * mask), axis=-1) for mask in (~is_constant, is_constant)
     )
-    is_resolved = (singular_values[:count] > floor * varying) & (varying > constant / 2)
-    is_failed = np.append(is_resolved & ~(errors < 1e-3), is_lost.any())
+    is_significant = (singular_values[:count] > floor * varying) & (varying > constant / 2)
+    is_failed = np.append(is_significant & ~(errors < 1e-3), is_underflowed.any())
     size, missing_count = min(len(norms), problem.component_count), problem.component_count - count
     if missing_count:  # any directions in the null space serve
         generator = NUMPY_BACKEND.create_generator(problem.seed)
@@ -160,7 +162,7 @@ def _decompose_factor(
     return _Decomposition(
         np.pad(unit * singular_values, (0, len(norms) - len(rows))),
         vectors,
-        np.pad(is_resolved, (0, size - count)),
+        np.pad(is_significant, (0, size - count)),
         int(is_failed.argmax()) if is_failed.any() else None,
     )
 

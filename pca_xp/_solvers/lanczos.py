@@ -135,11 +135,11 @@ def run_block_lanczos(
         basis.multiply_last_block()
         max_size = min(size - block_size, max(4 * count + 8 * block_size, 24 * block_size))
         is_full, restart_pairs = basis.size + block_size > max_size, None
-        is_due = (
+        is_check_scheduled = (
             monitor.record_step(basis.size)
             and basis.size >= max(count, 2 * block_size) + block_size
         )
-        if is_due or is_full:
+        if is_check_scheduled or is_full:
             values, coordinates = basis.compute_ritz_pairs()
             count = problem.select_component_count(values, operator.trace)
             if count + block_size <= basis.size:
@@ -162,11 +162,11 @@ def run_block_lanczos(
                         values, vectors, operator.trace, error_bound, iteration
                     )
                 rate = estimate_convergence_rate(values, count, block_size)
-                is_affordable = monitor.schedule_check(ratio, basis.size, rate)
+                is_within_budget = monitor.schedule_check(ratio, basis.size, rate)
             else:
                 count = estimate_component_count(problem, values, operator.trace)
-                is_affordable = monitor.schedule_growth(count, basis.size)
-            if not is_affordable:
+                is_within_budget = monitor.schedule_growth(count, basis.size)
+            if not is_within_budget:
                 return Abort(
                     "budget_exceeded", "A direct solver is estimated to be faster.", iteration
                 )

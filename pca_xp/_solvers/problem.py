@@ -87,7 +87,7 @@ class EigenResult(NamedTuple):
     error_bound: HostArray  # how far rounding may have moved the largest eigenvalue
     last_error_bound: HostArray  # the same for the smallest one
     iteration_count: int = 0
-    resolved: HostArray | None = None  # see `HostVectors`
+    significance_mask: HostArray | None = None  # see `HostVectors`
     max_whitening_count: int | None = None  # see `Model`
 
     @classmethod

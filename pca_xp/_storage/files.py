@@ -18,13 +18,13 @@ from pca_xp._fit.state import FitState
 from pca_xp._model.model import Model
 from pca_xp._model.ranges import find_range_error
 from pca_xp._storage.records import (
-    decode_annotations,
+    decode_column_statistics,
     decode_model_vectors,
     decode_stream,
-    describe_fit,
-    encode_annotations,
+    encode_column_statistics,
     encode_model_vectors,
     encode_stream,
+    migrate_v1_parameters,
 )
 
 type Tensors = dict[str, HostArray]
@@ -125,7 +125,7 @@ def write_model_file(path: PathLike, state: FitState) -> None:
         # safetensors writes the memory as it is, and ignores the strides.
         tensors = {"components": np.ascontiguousarray(model.backend.to_host(model.components))}
         tensors |= encode_model_vectors(model)
-        tensors |= encode_annotations(model)
+        tensors |= encode_column_statistics(model)
         details |= {
             "n_samples": np.asarray(model.weight_sum).tolist(),
             "floor": model.floor,
@@ -144,7 +144,10 @@ def read_model_file(path: PathLike, backend: Backend) -> FitState:
             feature_count = accumulator.get_statistics().feature_count
         else:
             model = _decode_model(tensors, details)
-            feature_count, parameters = model.feature_count, describe_fit(model, parameters)
+            feature_count, parameters = (
+                model.feature_count,
+                migrate_v1_parameters(model, parameters),
+            )
         validate_name_count(names, feature_count)
         return FitState(
             feature_count=feature_count,
@@ -186,5 +189,5 @@ def _decode_model(tensors: Tensors, details: dict[str, Any]) -> Model:
         decode_model_vectors(tensors),
         np.reshape(weight_sum, (*batch_shape, 1)) if isinstance(weight_sum, list) else weight_sum,
         *(details["floor"], details["route"], FitReport()),
-        *(decode_annotations(tensors), details.get("max_whitening_count")),
+        *(decode_column_statistics(tensors), details.get("max_whitening_count")),
     )

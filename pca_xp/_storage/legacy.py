@@ -14,9 +14,9 @@ from pca_xp._storage.records import (
     decode_model_vectors,
     decode_options,
     decode_statistics,
-    describe_fit,
     encode_feature_names,
     encode_fit_state,
+    migrate_v1_parameters,
 )
 
 
@@ -37,7 +37,7 @@ def upgrade_estimator_state(state: State) -> State:
     model, stream, options, feature_names, output = (attributes.pop(name, None) for name in names)
     if model or stream:
         model, stream = model and _upgrade_model(model), stream and _upgrade_stream(stream, options)
-        described = describe_fit(model, state) if model else {}
+        described = migrate_v1_parameters(model, state) if model else {}
         parameters: State = {
             k: described[k] for k in ("n_components", "standardize") if k in described
         }

@@ -20,7 +20,7 @@ from pca_xp._data.frames import FeatureNames, NonStringLabel
 from pca_xp._data.statistics import SufficientStatistics
 from pca_xp._fit.state import FitState
 from pca_xp._fit.stream import ErrorBudget, StatisticsAccumulator
-from pca_xp._model.model import Annotations, HostVectors, Model
+from pca_xp._model.model import ColumnStatistics, HostVectors, Model
 
 PICKLE_VERSION = 1
 
@@ -31,7 +31,7 @@ MODEL_VECTOR_KEYS = {
     "scale": "scale",
     "singular_values": "singular_values",
     "residual": "discarded_norm",
-    "resolved": "resolved",
+    "resolved": "significance_mask",
 }
 _VECTOR_KEYS = {
     "stream_shift": "mean_high",
@@ -41,7 +41,9 @@ _VECTOR_KEYS = {
     "stream_resolution": "resolutions",
 }
 
-_ANNOTATION_KEYS = {key: key for key in ("column_norms", "column_means", "parallel_variances")}
+_COLUMN_STATISTICS_KEYS = {
+    key: key for key in ("column_norms", "column_means", "parallel_variances")
+}
 _STATISTICS_KEYS = {
     "weight": "weight_sum",
     "rows": "row_count",
@@ -56,7 +58,7 @@ _OPTION_KEYS = {
     key: key
     for key in ("n_components", "center", "standardize", "batched", "svd_solver", "tol", "seed")
 }
-_OPTION_KEYS["whitens"] = "whitens"
+_OPTION_KEYS["whitens"] = "requires_relative_accuracy"
 _BUDGET_KEYS = {
     "error": "error_bound",
     "components": "component_count",
@@ -99,16 +101,18 @@ def decode_model_vectors(vectors: Mapping[str, HostArray | None]) -> HostVectors
     return HostVectors(**fields)
 
 
-def encode_annotations(model: Model) -> dict[str, HostArray]:
-    vectors = _encode_fields(model.annotations, _ANNOTATION_KEYS)
+def encode_column_statistics(model: Model) -> dict[str, HostArray]:
+    vectors = _encode_fields(model.column_statistics, _COLUMN_STATISTICS_KEYS)
     return {key: np.array(v, np.float64, order="C") for key, v in vectors.items() if v is not None}
 
 
-def decode_annotations(vectors: Mapping[str, HostArray]) -> Annotations:
-    return Annotations(**{field: vectors.get(key) for key, field in _ANNOTATION_KEYS.items()})
+def decode_column_statistics(vectors: Mapping[str, HostArray]) -> ColumnStatistics:
+    return ColumnStatistics(
+        **{field: vectors.get(key) for key, field in _COLUMN_STATISTICS_KEYS.items()}
+    )
 
 
-def describe_fit(model: Model, parameters: Mapping[str, Any]) -> dict[str, Any]:
+def migrate_v1_parameters(model: Model, parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Correct the parameters that release 0.1.0 stored, which `set_params` may have changed."""
     corrected = {**parameters, "batched": True} if model.batch_shape else dict(parameters)
     if isinstance(parameters.get("n_components"), int):
@@ -180,7 +184,7 @@ def decode_options(state: State) -> Options:
 def _encode_model(model: Model) -> State:
     return {
         "components": model.backend.detach(model.components),
-        "vectors": encode_model_vectors(model) | encode_annotations(model),
+        "vectors": encode_model_vectors(model) | encode_column_statistics(model),
         "max_whitening_count": model.max_whitening_count,
         "n_samples": model.weight_sum,
         "floor": model.floor,
@@ -196,7 +200,7 @@ def _decode_model(state: State) -> Model:
     return Model.create(
         *(components, decode_model_vectors(state["vectors"]), state["n_samples"], state["floor"]),
         *(state["solver"], FitReport(tuple(attempts), tuple(state["kernel_failures"]))),
-        *(decode_annotations(state["vectors"]), state["max_whitening_count"]),
+        *(decode_column_statistics(state["vectors"]), state["max_whitening_count"]),
     )
 
 

@@ -13,7 +13,7 @@ from pca_xp._backends.arrays import AffineTransform, Array
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.options import Options, Whitening
 from pca_xp._fit.state import FitState
-from pca_xp._model.model import HostVectors, Model, add_resolved_vector
+from pca_xp._model.model import HostVectors, Model, add_significance_mask
 from pca_xp._model.transforms import create_forward_transform, create_inverse_transform
 from pca_xp._storage.records import (
     MODEL_VECTOR_KEYS,
@@ -67,7 +67,7 @@ def encode_buffers(
 ) -> dict[str, Array]:
     """Return new tensors for a model of tensors."""
     with model.backend.enforce_full_precision():
-        model, bits = add_resolved_vector(model), model.backend.get_bits(model.dtype)
+        model, bits = add_significance_mask(model), model.backend.get_bits(model.dtype)
         fold_scale = not divides_by_scale(is_standardized, bits)
         transforms: dict[str, AffineTransform] = {
             "forward": create_forward_transform(model, whitening, fold_scale=fold_scale),

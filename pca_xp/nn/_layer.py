@@ -24,15 +24,19 @@ from pca_xp._estimator import pca as estimator
 from pca_xp._fit.pipeline import fit_source
 from pca_xp._fit.planner import create_options
 from pca_xp._fit.state import FitState, add_batch
-from pca_xp._model.model import Annotations, Model
+from pca_xp._model.model import ColumnStatistics, Model
 from pca_xp._model.ranges import select_working_dtype
-from pca_xp._model.transforms import create_forward_transform, fold_mean_into_bias, select_shortcuts
+from pca_xp._model.transforms import (
+    create_forward_transform,
+    fold_mean_into_bias,
+    select_optimizations,
+)
 from pca_xp._storage.legacy import upgrade_layer_state
 from pca_xp._storage.records import (
     PICKLE_VERSION,
     STREAM_KEYS,
     State,
-    decode_annotations,
+    decode_column_statistics,
     decode_fit_state,
     encode_fit_state,
     validate_pickle_version,
@@ -82,7 +86,7 @@ class PCA(torch.nn.Module):
     # The buffer `n_samples` once it is known to hold a fit, so that only one call reads the device.
     _validated_count: torch.Tensor | None = None
     # They apply only while the buffers have these singular values.
-    _annotations: tuple[Annotations, Any] = Annotations(), None
+    _column_statistics: tuple[ColumnStatistics, Any] = ColumnStatistics(), None
 
     def __init__(
         self,
@@ -272,7 +276,7 @@ class PCA(torch.nn.Module):
             model = self._decode_model()
         backend, can_fold_mean = (
             model.backend,
-            select_shortcuts(model, self._whitening).can_fold_mean,
+            select_optimizations(model, self._whitening).can_fold_mean,
         )
         dtype = model.dtype if can_fold_mean else backend.accumulation_dtype
         with backend.enforce_full_precision():
@@ -414,10 +418,10 @@ class PCA(torch.nn.Module):
     def _decode_model(self) -> Model:
         model = decode_buffers(dict(self._buffers), self.components.dtype)
         details: dict[str, Any] = {}
-        annotations, singular_values = self._annotations
+        column_statistics, singular_values = self._column_statistics
         if np.array_equal(singular_values, model.host_vectors.singular_values):
             attempts = self.fit_report_.attempts
-            details |= {"annotations": annotations, "report": self.fit_report_}
+            details |= {"column_statistics": column_statistics, "report": self.fit_report_}
             details["solver_name"] = attempts[-1].solver if attempts else ""
         if model.scale is None and self._options.standardize:
             vectors = model.host_vectors._replace(scale=model.host_vectors.mean_high * 0 + 1)
@@ -466,7 +470,8 @@ class PCA(torch.nn.Module):
         )
         self._buffers.update(buffers)
         vars(self).update(
-            _annotations=(model.annotations, singular_values), _validated_count=buffers["n_samples"]
+            _column_statistics=(model.column_statistics, singular_values),
+            _validated_count=buffers["n_samples"],
         )
 
     # The protocols of `torch.nn.Module` and of pickle
@@ -594,7 +599,7 @@ class PCA(torch.nn.Module):
 
     def __getstate__(self) -> State:
         attributes, is_fitted = dict(super().__getstate__()), self._has_fit()
-        for name in "_options", "_whitening", "_validated_count", "_annotations":
+        for name in "_options", "_whitening", "_validated_count", "_column_statistics":
             attributes.pop(name, None)
         return {
             "version": PICKLE_VERSION,
@@ -603,7 +608,7 @@ class PCA(torch.nn.Module):
             "pending": attributes.pop("_is_pending", False),
             "fitted": is_fitted,
             "annotations": (
-                self._decode_model().annotations if is_fitted else Annotations()
+                self._decode_model().column_statistics if is_fitted else ColumnStatistics()
             )._asdict(),
             "attributes": attributes,  # the public ones, and those of `torch.nn.Module`
         }
@@ -616,8 +621,8 @@ class PCA(torch.nn.Module):
         self._set_parameters(state["parameters"])
         self._buffers.pop("folded_bias", None)  # which releases up to 0.2.0 stored
         if state["fitted"] and not self.components.is_meta:
-            annotations = decode_annotations(state["annotations"])
-            model = replace(self._decode_model(), annotations=annotations)
+            column_statistics = decode_column_statistics(state["annotations"])
+            model = replace(self._decode_model(), column_statistics=column_statistics)
             self._set_buffers(model, self._encode_model(model, self.components.device, model.dtype))
         elif "resolved" not in self._buffers:  # which release 0.1.0 lacks
             self.register_buffer("resolved", torch.zeros_like(self.get_buffer("singular_values")))

@@ -16,7 +16,7 @@ from pca_xp._core.options import Whitening
 from pca_xp._data.dense import DenseSource
 from pca_xp._data.local import TransformVariants
 from pca_xp._model.diagnostics import subtract_reconstruction
-from pca_xp._model.transforms import apply_to_few_rows, fold_mean_into_bias, select_shortcuts
+from pca_xp._model.transforms import apply_to_few_rows, fold_mean_into_bias, select_optimizations
 from pca_xp.nn._buffers import TRANSFORM_KEYS, decode_buffers, divides_by_scale
 
 # From this size on, a pass over the input takes longer than finding out whether it is needed.
@@ -107,7 +107,7 @@ class BufferMap(NamedTuple):
         if not all(is_plain_tensor(buffer) for buffer in self.buffers.values()):
             return False
         model = decode_buffers(self.buffers, self.buffers["components"].dtype)
-        return select_shortcuts(model, self.whitening).can_fold_mean
+        return select_optimizations(model, self.whitening).can_fold_mean
 
     def _get_transform(self) -> AffineTransform:
         buffers = self.buffers

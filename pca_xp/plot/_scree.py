@@ -48,9 +48,9 @@ def scree(pca: PCA, *, parallel: bool | None = None, ax: Any = None) -> Any:
 def _compute_threshold_ratios(pca: PCA) -> HostArray:
     state = pca.fit_state_
     model = state.get_model()
-    if (variances := model.annotations.parallel_variances) is not None:
+    if (variances := model.column_statistics.parallel_variances) is not None:
         deviations = np.sqrt(variances[: model.component_count])
-    elif model.annotations.column_means is not None:
+    elif model.column_statistics.column_means is not None:
         raise ValueError("parallel=True requires a fit with center=True. Pass parallel=False.")
     else:
         with model.backend.enforce_full_precision():

@@ -95,7 +95,7 @@ def assert_scores_correct(pca, x, given):
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int64"])
 def test_finite_input_gives_a_correct_result_or_a_range_error(dtype):
-    refusals = []
+    error_messages = []
     for seed in range(CASE_COUNT):
         rng = np.random.default_rng(seed)
         x = draw_matrix(rng, dtype)
@@ -107,12 +107,12 @@ def test_finite_input_gives_a_correct_result_or_a_range_error(dtype):
             pca = ENTRY_POINTS.get(name, ENTRY_POINTS["fit"])(given, **options)
             assert_scores_correct(pca, x, given)
         except ValueError as error:
-            refusals.append(str(error))
+            error_messages.append(str(error))
         except AssertionError as error:
             error.add_note(f"seed={seed}, entry point {name}, {options}")
             raise
-    assert [text for text in refusals if not re.search(RANGE_MESSAGE, text)] == []
-    assert len(refusals) < CASE_COUNT / 2
+    assert [text for text in error_messages if not re.search(RANGE_MESSAGE, text)] == []
+    assert len(error_messages) < CASE_COUNT / 2
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
