@@ -36,11 +36,15 @@ class Preprocessing(NamedTuple):
     # ‖mean‖ over the largest column deviation: the precision lost by centering after a product.
     mean_to_deviation_ratio: float = 0.0
 
+    @property
+    def rows(self) -> tuple[Array, Array | None, Array | None]:
+        return self.mean_high, self.mean_low, self.scale
+
     def select_columns(self, columns: slice | None) -> "Preprocessing":
         if columns is None or columns.stop - columns.start == self.mean_high.shape[-1]:
             return self
-        high, low, scale = (None if row is None else row[..., columns] for row in self[:3])
-        return Preprocessing(high, low, scale, *self[3:])
+        high, low, scale = (None if row is None else row[..., columns] for row in self.rows)
+        return self._replace(mean_high=high, mean_low=low, scale=scale)
 
 
 class AffineTransform(NamedTuple):

@@ -13,7 +13,7 @@ import numpy as np
 from pca_xp._backends import cost_model
 from pca_xp._backends.arrays import Array, DType
 from pca_xp._backends.hardware import get_host_memory_bytes
-from pca_xp._core.dtype_limits import EPSILON, HostArray
+from pca_xp._core.dtype_limits import LIMITS, HostArray
 from pca_xp._core.errors import SolverError
 from pca_xp._core.progress import track_progress
 from pca_xp._core.slicing import round_up
@@ -139,7 +139,7 @@ class Backend:
         return (self._dtype_descriptions.get(dtype) or self.describe_dtype(dtype))[1]
 
     def get_eps(self, dtype: DType) -> float:
-        return EPSILON[self.get_bits(dtype)]
+        return LIMITS[self.get_bits(dtype)].eps
 
     # Creating and transferring arrays
 

@@ -7,10 +7,57 @@ from numpy.typing import NDArray
 
 type HostArray = NDArray[Any]  # a few numbers for each column or component, in NumPy
 
-EPSILON = {32: 2.0**-23, 64: 2.0**-52}
-# For magnitudes in these ranges, sums of squares over all rows do not overflow, and the squares
-# of the smallest components do not underflow.
-SAFE_MAGNITUDES = {32: (1e-8, 1e12), 64: (1e-100, 1e100)}
+
+class DTypeLimits(NamedTuple):
+    """The magnitudes within which a floating dtype keeps the accuracy guarantee."""
+
+    eps: float
+    smallest: float  # positive number
+    largest: float  # finite number
+    # Between these, sums of squares over all rows do not overflow, and the squares of the smallest
+    # components do not underflow.
+    min_safe: float
+    max_safe: float
+    # Those of a result, which leave a margin for reciprocals and partial sums.
+    min_divisor: float
+    max_result: float
+    min_deviation: float  # below it, subnormal numbers have too few digits
+    # Between these, the square of a number is a normal number.
+    min_root: float
+    max_root: float
+
+    def is_safe(self, magnitudes: Any, power: int = 1) -> bool:
+        """Return whether all NumPy `magnitudes`, which are to this `power`, are safe."""
+        is_safe = (magnitudes > self.min_safe**power) & (magnitudes < self.max_safe**power)
+        return is_true_for_all(is_safe)
+
+
+LIMITS = {
+    32: DTypeLimits(
+        eps=2.0**-23,
+        smallest=2.0**-149,
+        largest=float(np.finfo(np.float32).max),
+        min_safe=1e-8,
+        max_safe=1e12,
+        min_divisor=1e-36,
+        max_result=1e34,
+        min_deviation=1e-31,
+        min_root=1e-15,
+        max_root=1e19,
+    ),
+    64: DTypeLimits(
+        eps=2.0**-52,
+        smallest=2.0**-1074,
+        largest=float(np.finfo(np.float64).max),
+        min_safe=1e-100,
+        max_safe=1e100,
+        min_divisor=1e-305,
+        max_result=1e305,
+        min_deviation=1e-311,
+        min_root=1e-150,
+        max_root=1.3e154,
+    ),
+}
 # A column whose root mean square and largest magnitude lie in this range has the precision of
 # float32 as the sum of two float16 numbers.
 FLOAT16_MAGNITUDES = (2.0**-4, 2.0**15)
@@ -26,7 +73,7 @@ class RoundingError(NamedTuple):
     def from_bits(cls, bits: int) -> "RoundingError":
         """Return the bound of a product that rounds to nearest and accumulates short runs."""
         # The factors allow for data with few distinct values, whose errors do not cancel.
-        return cls(64 * EPSILON[bits], EPSILON[bits])
+        return cls(64 * LIMITS[bits].eps, LIMITS[bits].eps)
 
     def compute_bound(self, max_diagonal: Any, max_eigenvalue: Any) -> Any:
         diagonal_term = self.per_diagonal * max_diagonal

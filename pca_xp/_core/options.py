@@ -44,7 +44,7 @@ class Options(NamedTuple):
     requires_relative_accuracy: bool = (
         False  # whether each component must be accurate relative to its own size
     )
-    requires_float64: bool = False  # whether the results are outside the range of float32
+    requires_float64_result: bool = False  # whether the results are outside the range of float32
 
     def get_max_component_count(self, row_count: int, feature_count: int) -> int:
         """Return the largest number of components that a fit of this shape can produce."""

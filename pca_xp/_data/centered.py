@@ -17,9 +17,8 @@ from pca_xp._core.dtype_limits import (
     RoundingError,
     round_to_power_of_two,
 )
-from pca_xp._data.local import LocalSource
 from pca_xp._data.partition import Partition, add_in_place, select_product_merge
-from pca_xp._data.source import Source
+from pca_xp._data.source import LocalSource, Source
 from pca_xp._data.standardization import Standardization, can_center_implicitly
 
 
@@ -125,7 +124,9 @@ class CenteredMatrix:
         else:
             multiply = operator.methodcaller(
                 "apply_gram_matrix",
-                *(self.kernels, self._product_preprocessing, vectors),
+                self.kernels,
+                self._product_preprocessing,
+                vectors,
                 is_transposed=self.is_transposed,
             )
             product = self._reduce_chunks(multiply, operator.add)

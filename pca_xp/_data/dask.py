@@ -6,8 +6,7 @@ import itertools
 import math
 import uuid
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Self
+from typing import Any
 
 import dask
 import numpy as np
@@ -20,15 +19,15 @@ from pca_xp._backends.registry import get_backend, is_array
 from pca_xp._core.errors import NonFiniteError
 from pca_xp._core.slicing import split_range
 from pca_xp._data.dense import create_local_source
-from pca_xp._data.local import LocalSource
-from pca_xp._data.partition import Partition, SourceTraits
+from pca_xp._data.partition import SourceTraits
+from pca_xp._data.source import LocalSource, Source
 from pca_xp._data.validation import validate_real_dtype
 
 _FAN_IN = 4
 
 
-class DaskSource:
-    is_lazy = True
+class DaskSource(Source):
+    is_scheduled = True
 
     def __init__(self, array: Any) -> None:
         if not hasattr(array, "to_delayed"):
@@ -38,7 +37,7 @@ class DaskSource:
             )
         if math.isnan(array.shape[1]):
             array = array.copy().compute_chunk_sizes()
-        self._array, self.weights = array, None
+        self._array, self.known_shape = array, array.shape
         meta = meta_from_array(array)
         self._is_sparse = hasattr(meta, "nnz")
         self.backend = get_backend(meta if is_array(meta) and not self._is_sparse else meta.data)
@@ -47,37 +46,21 @@ class DaskSource:
         self.dtype = self.backend.get_working_dtype(array.dtype)
 
     @property
-    def known_shape(self) -> tuple[int, ...]:
-        return self._array.shape
-
-    @property
     def traits(self) -> SourceTraits:
         self._resolve_chunk_sizes()
         row_count, feature_count = self._array.shape
         row_chunk_count, column_chunk_count = self._array.numblocks
         return SourceTraits(
-            1,
-            row_count,
-            feature_count,
-            self.backend.get_bits(self.dtype),
-            row_count * feature_count,
+            row_count=row_count,
+            feature_count=feature_count,
+            bits=self.backend.get_bits(self.dtype),
+            element_count=row_count * feature_count,
             # Products against the direction of the chunks would shuffle the data in every step.
             prefers_transposed=row_count < feature_count and row_chunk_count < column_chunk_count,
             is_sparse=self._is_sparse,
             is_lazy=True,
             read_seconds_per_element=LAZY_SECONDS_PER_ELEMENT,
         )
-
-    def attach_weights(self, weights: Array) -> Self:
-        weighted = copy.copy(self)
-        weighted.weights = weights
-        return weighted
-
-    def detach_gradients(self) -> Self:
-        return self
-
-    def limit_blas_threads(self, partition: Partition) -> AbstractContextManager[object]:
-        return nullcontext()
 
     def reduce_chunks[T](
         self,
@@ -92,10 +75,8 @@ class DaskSource:
             trees = self._create_trees(array, function, merge, int(by_columns))
             results = dask.compute(*trees)
         except NonFiniteError as error:
-            # Another chunk may have an earlier value, and the chunk's offset may be unknown.
-            self._resolve_chunk_sizes()
-            first = self.reduce_chunks(LocalSource.find_nonfinite_value, lambda a, b: a or b)
-            raise first or error from None
+            # Another chunk may have an earlier value.
+            raise self.find_nonfinite_value() or error from None
         present = [result for result in results if result is not None]
         if not present:
             return function(
@@ -116,9 +97,14 @@ class DaskSource:
         chunks, name = (array.chunks[0], (output_size,)), _create_task_name("pca-rows")
         return array.map_blocks(map_chunk, chunks=chunks, meta=empty, name=name)
 
+    def find_nonfinite_value(self) -> NonFiniteError | None:
+        self._resolve_chunk_sizes()  # the error names a row, so the offsets must be known
+        return super().find_nonfinite_value()
+
     def _resolve_chunk_sizes(self) -> None:
         if math.isnan(self._array.shape[0]):
             self._array = self._array.copy().compute_chunk_sizes()
+            self.known_shape = self._array.shape
 
     def _rechunk(self, *, by_columns: bool) -> Any:
         """Return the array with whole rows (or whole columns) in each chunk."""

@@ -14,8 +14,8 @@ from pca_xp._backends.fast_kernels import select_fast_transform_kernels
 from pca_xp._backends.kernels import BlockKernels
 from pca_xp._backends.registry import find_dense_backend, get_backend
 from pca_xp._core.slicing import divide_rounding_up
-from pca_xp._data.local import LocalSource, TransformVariants
 from pca_xp._data.partition import SourceTraits
+from pca_xp._data.source import LocalSource, TransformVariants
 from pca_xp._data.sparse import SparseSource
 from pca_xp._data.validation import convert_to_dense, validate_real_dtype, validate_shape
 
@@ -25,7 +25,7 @@ class DenseSource(LocalSource):
 
     def __init__(self, array: Array, backend: Backend) -> None:
         super().__init__(backend, tuple(array.shape), array.dtype)
-        self.array = array
+        self.array: Array = array
 
     @property
     def is_small(self) -> bool:
@@ -39,11 +39,11 @@ class DenseSource(LocalSource):
         model, bits = self.backend.cost_model, self.backend.get_bits(self.dtype)
         element_count = math.prod(self.shape)
         return SourceTraits(
-            math.prod(batch_shape),
-            row_count,
-            feature_count,
-            bits,
-            element_count,
+            batch_size=math.prod(batch_shape),
+            row_count=row_count,
+            feature_count=feature_count,
+            bits=bits,
+            element_count=element_count,
             prefers_transposed=row_count < feature_count,
             is_dense=True,
             is_plain=self.backend.can_use_fast_kernels(self.array),
@@ -61,7 +61,7 @@ class DenseSource(LocalSource):
 
     def read_sample_rows(self) -> Array:
         backend, step = self.backend, self._compute_sample_step()
-        if self.weights is None or self.weights.ndim > 1:  # see `replace_padding`
+        if self.weights is None or self.weights.ndim > 1:  # see `attach_weights`
             return self.array[..., ::step, :]
         return backend.take_rows(self.array, backend.xp.nonzero(self.weights > 0)[0][::step])
 
@@ -112,22 +112,27 @@ class DenseSource(LocalSource):
     def detach_gradients(self) -> Self:
         return self.replace_array(self.backend.detach(self.array))
 
-    def replace_padding(self) -> Self:
-        """Where each matrix has its own weights, replace the rows of weight zero by a valid row."""
-        if self.weights is None or self.weights.ndim == 1:
-            return self
+    def attach_weights(self, weights: Array) -> Self:
+        """Where each matrix has its own weights, replace rows of weight zero by a valid row."""
+        if weights.ndim == 1:
+            return super().attach_weights(weights)
         xp, array = self.backend.xp, self.array
-        indices = xp.argmax(self.weights, axis=-1)[..., None, None]
+        indices = xp.argmax(weights, axis=-1)[..., None, None]
         indices = xp.broadcast_to(indices, (*self.shape[:-2], 1, self.shape[-1]))
         valid_rows = xp.take_along_axis(self.backend.detach(array), indices, axis=-2)
-        return self.replace_array(xp.where(self.weights[..., None] > 0, array, valid_rows))
+        return (
+            super()
+            .attach_weights(weights)
+            .replace_array(xp.where(weights[..., None] > 0, array, valid_rows))
+        )
 
     def replace_array(self, array: Array) -> Self:
         """Return a source of other values for the same rows, with their weights."""
         if array is self.array:
             return self
         other = copy.copy(self)
-        other.array, other.shape = array, tuple(array.shape)
+        other.array = array
+        other.shape = other.known_shape = tuple(array.shape)
         return other
 
 

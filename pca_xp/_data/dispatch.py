@@ -6,7 +6,7 @@ from typing import Any
 
 from pca_xp._backends.arrays import DType
 from pca_xp._backends.registry import find_dense_backend
-from pca_xp._data.dense import DenseSource, create_local_source
+from pca_xp._data.dense import create_local_source
 from pca_xp._data.source import Source
 from pca_xp._data.stored import SlicedSource, create_sliced_source, unwrap_labeled_array
 from pca_xp._data.validation import validate_shape, validate_weights
@@ -31,13 +31,13 @@ def create_source(x: Any) -> Source:
 
 def prepare_for_fit(source: Source) -> Source:
     """Return a source that a fit can read on one device, or raise TypeError."""
-    if not isinstance(source, DenseSource):
+    if source.array is None:
         return source
     source.backend.validate_fit_input(source.array)
     if not (read_block := source.backend.create_shard_reader(source.array)):
         return source
-    if len(source.shape) == 2 and source.shape[0]:
-        return SlicedSource(read_block, source.shape)
+    if len(shape := source.known_shape) == 2 and shape[0]:
+        return SlicedSource(read_block, shape)
     return create_local_source(read_block(slice(None), slice(None)))
 
 
@@ -48,8 +48,7 @@ def attach_sample_weight(source: Source, sample_weight: Any) -> Source:
     if is_dask_array(sample_weight):
         sample_weight = sample_weight.compute()
     sample_shape = *source.known_shape[:-2], source.traits.row_count
-    weighted = source.attach_weights(validate_weights(sample_weight, source.backend, sample_shape))
-    return weighted.replace_padding() if isinstance(weighted, DenseSource) else weighted
+    return source.attach_weights(validate_weights(sample_weight, source.backend, sample_shape))
 
 
 def is_row_count_known(source: Source) -> bool:

@@ -19,9 +19,8 @@ from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import SolverError
 from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.centered import CenteredMatrix, reduce_tall_rows
-from pca_xp._data.local import LocalSource
 from pca_xp._data.partition import SourceTraits
-from pca_xp._data.source import Source
+from pca_xp._data.source import LocalSource, Source
 from pca_xp._data.standardization import Standardization
 from pca_xp._data.statistics import SufficientStatistics, merge_statistics
 
@@ -149,7 +148,6 @@ class FactorSource(LocalSource):
     @property
     def traits(self) -> SourceTraits:
         return SourceTraits(
-            batch_size=1,
             row_count=self.shape[0],
             feature_count=self.shape[1],
             bits=64,

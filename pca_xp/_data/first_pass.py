@@ -9,16 +9,9 @@ import numpy as np
 from pca_xp._backends.arrays import Array, Block, DType, Preprocessing, preprocess
 from pca_xp._backends.base import Backend
 from pca_xp._backends.kernels import BlockKernels, get_portable_kernels
-from pca_xp._core.dtype_limits import (
-    SAFE_MAGNITUDES,
-    HostArray,
-    RoundingError,
-    is_true_for_all,
-    split_mean,
-)
+from pca_xp._core.dtype_limits import LIMITS, HostArray, RoundingError, split_mean
 from pca_xp._core.errors import InsufficientPrecisionError
 from pca_xp._data.centered import CenteredMatrix
-from pca_xp._data.local import ColumnSums, LocalSource
 from pca_xp._data.scaling import (
     can_remove_scale,
     compute_max_deviations,
@@ -28,7 +21,7 @@ from pca_xp._data.scaling import (
     select_float16_scale,
     select_scale,
 )
-from pca_xp._data.source import Source
+from pca_xp._data.source import ColumnSums, LocalSource, Source
 from pca_xp._data.standardization import Standardization, upload_preprocessing
 from pca_xp._data.statistics import (
     FLOAT64_ROUNDING,
@@ -101,9 +94,6 @@ def _compute_float64_statistics(chunk: LocalSource, *, with_scatter: bool) -> Su
     )
 
 
-_MIN_SQUARE, _MAX_SQUARE = (limit**2 for limit in SAFE_MAGNITUDES[64])
-
-
 def compute_local_statistics(
     source: LocalSource, kernels: BlockKernels, *, with_scatter: bool, is_per_column: bool
 ) -> SufficientStatistics:
@@ -116,7 +106,7 @@ def compute_local_statistics(
     if with_scatter and source.backend.get_bits(dtype) == 64 and source.is_small:
         statistics = _compute_small_statistics(source, dtype, is_per_column)
     statistics = statistics or _compute_by_blocks(source, kernels, with_scatter, is_per_column)
-    if is_per_column and statistics.resolutions:
+    if is_per_column and statistics.constant_thresholds:
         return exclude_varying_columns(source, statistics, dtype)
     return statistics
 
@@ -163,6 +153,7 @@ def _compute_by_blocks(
                 raise InsufficientPrecisionError(f"the mean is inexact after {pass_count} passes")
             break
         preprocessing = upload_preprocessing(backend, dtype, improved_estimate, None, scale_factors)
+        del column_sums, sums, raw_squares, correction, squares, mean_low  # for wide data's memory
         # Deviations from the new estimate may be too small for the current float16 scale.
         is_range_known = not is_float16
 
@@ -191,7 +182,7 @@ def _compute_by_blocks(
         scatter_matrix=scatter_matrix,
         scale_factors=scale_factors,
         rounding_error=RoundingError(per_diagonal, per_eigenvalue),
-        resolutions=describe_resolution(backend, source.stored_dtype)[0],
+        constant_thresholds=describe_resolution(backend, source.stored_dtype)[0],
         pass_count=pass_count,
         centering=centering,
     )
@@ -236,7 +227,9 @@ def _compute_small_statistics(
     )
     largest = squares.max(axis=-1)
     smallest = squares.min(axis=-1) if is_per_column else largest
-    if not is_true_for_all((smallest > _MIN_SQUARE) & (largest < _MAX_SQUARE)):
+    if not (
+        LIMITS[64].is_safe(largest, 2) and (smallest is largest or LIMITS[64].is_safe(smallest, 2))
+    ):
         return None
     return SufficientStatistics(
         backend=backend,
@@ -247,7 +240,9 @@ def _compute_small_statistics(
         mean_low=mean_low,
         sums_of_squares=squares,
         scatter_matrix=scatter_matrix,
-        resolutions=get_initial_resolution(source, mean_high, smallest if is_per_column else None),
+        constant_thresholds=get_initial_resolution(
+            source, mean_high, smallest if is_per_column else None
+        ),
     )
 
 
@@ -323,12 +318,12 @@ def get_initial_resolution(source: LocalSource, mean: HostArray, min_square: Any
 def exclude_varying_columns(
     source: LocalSource, statistics: SufficientStatistics, dtype: DType
 ) -> SufficientStatistics:
-    """Zero the resolution of each column that has an outlying value, and negate it for integers."""
+    """Zero the constant threshold of each column that has an outlying value, and find integers."""
     magnitudes = np.abs(statistics.mean_high + statistics.mean_low)
-    limits = RANGE_FACTOR * statistics.resolutions * magnitudes
+    limits = RANGE_FACTOR * statistics.constant_thresholds * magnitudes
     is_varying = statistics.column_norms > limits * statistics.weight_sum**0.5
     if is_varying.all():
-        return replace(statistics, resolutions=0.0)
+        return replace(statistics, constant_thresholds=0.0)
     backend, xp, pass_count = source.backend, source.backend.xp, statistics.pass_count
     is_integral = (statistics.sums_of_squares == 0) & (magnitudes == np.round(magnitudes))
     if (~is_varying & (statistics.sums_of_squares > 0)).any():
@@ -343,8 +338,10 @@ def exclude_varying_columns(
     # Elsewhere, a step of 1 is either far above the resolution or not representable.
     digit_count = describe_resolution(backend, source.stored_dtype)[1]
     is_exact = is_integral & (limits >= 0.5) & (magnitudes <= 2.0**digit_count)
-    resolutions = np.where(is_varying, 0.0, np.where(is_exact, -1, 1) * statistics.resolutions)
-    return replace(statistics, resolutions=resolutions, pass_count=pass_count)
+    thresholds = np.where(is_varying, 0.0, statistics.constant_thresholds)
+    return replace(
+        statistics, constant_thresholds=thresholds, is_integer=is_exact, pass_count=pass_count
+    )
 
 
 def _get_max_root(source: LocalSource) -> float:

@@ -13,12 +13,12 @@ _MAX_THREADED_GRAM_SIZE = 1200
 
 
 class SourceTraits(NamedTuple):
-    batch_size: int
     row_count: int
     feature_count: int
     bits: int  # of the dtype in which the data are fitted
     element_count: float  # dense elements that cost as much as one product with the data
     prefers_transposed: bool  # whether an iteration on the data should use XXᵀ instead of XᵀX
+    batch_size: int = 1
     is_dense: bool = False  # whether its blocks are dense arrays on one device
     is_plain: bool = False  # see `Backend.can_use_fast_kernels`
     is_small: bool = False  # see `LocalSource.is_small`

@@ -3,14 +3,9 @@
 import numpy as np
 
 from pca_xp._backends.arrays import Array, Block, DType, preprocess
-from pca_xp._core.dtype_limits import (
-    FLOAT16_MAGNITUDES,
-    SAFE_MAGNITUDES,
-    HostArray,
-    round_to_power_of_two,
-)
+from pca_xp._core.dtype_limits import FLOAT16_MAGNITUDES, LIMITS, HostArray, round_to_power_of_two
 from pca_xp._core.errors import InsufficientPrecisionError, RangeError
-from pca_xp._data.local import LocalSource
+from pca_xp._data.source import LocalSource
 from pca_xp._data.standardization import upload_preprocessing
 
 _SAMPLE_TARGET = 16  # for the sample's largest deviation; float16 overflows 2,000 times higher
@@ -40,8 +35,7 @@ def is_in_float16_range(
 
 def can_remove_scale(scale_factors: HostArray, squares: HostArray) -> bool:
     """Return whether float32 holds the scatter matrix of the columns without `scale_factors`."""
-    low, high = SAFE_MAGNITUDES[32]
-    return bool(scale_factors.min() > low and (scale_factors * (1 + squares) ** 0.5).max() < high)
+    return LIMITS[32].is_safe(np.array([scale_factors, scale_factors * (1 + squares) ** 0.5]))
 
 
 def select_float16_scale(
@@ -60,8 +54,10 @@ def select_float16_scale(
 
 
 def is_in_range(source: LocalSource, squares: HostArray, bits: int, *, is_per_column: bool) -> bool:
-    """Return whether unscaled sums of squares in `bits` bits are within `SAFE_MAGNITUDES`."""
-    low, high = (limit**2 * source.weight_sum for limit in SAFE_MAGNITUDES[bits])
+    """Return whether unscaled sums of squares in `bits` bits are safe (see `DTypeLimits`)."""
+    low, high = (
+        limit**2 * source.weight_sum for limit in (LIMITS[bits].min_safe, LIMITS[bits].max_safe)
+    )
     if not (squares < high).all():  # also true for NaN
         return False
     kind, stored_bits = source.backend.describe_dtype(source.stored_dtype)
@@ -74,7 +70,7 @@ def select_scale(
     source: LocalSource, max_deviations: HostArray, bits: int, *, is_per_column: bool
 ) -> HostArray | None:
     """Return exact scale factors, or None if only constant columns were out of range."""
-    low, high = SAFE_MAGNITUDES[bits]
+    low, high = LIMITS[bits].min_safe, LIMITS[bits].max_safe
     relevant = max_deviations if is_per_column else max_deviations.max(axis=-1)
     relevant = relevant[relevant > 0]
     if ((relevant > low * np.max(source.weight_sum) ** 0.5) & (relevant < high)).all():

@@ -11,9 +11,10 @@ from pca_xp._backends.cost_model import SPARSE_ENTRY_COST, SPARSE_PAIR_COST
 from pca_xp._backends.csr import Csr
 from pca_xp._backends.kernels import BlockKernels
 from pca_xp._backends.numpy import NUMPY_BACKEND
+from pca_xp._core.errors import NonFiniteError
 from pca_xp._core.slicing import split_range_evenly
-from pca_xp._data.local import ColumnSums, LocalSource, TransformProvider
 from pca_xp._data.partition import SourceTraits
+from pca_xp._data.source import ColumnSums, LocalSource, TransformProvider
 from pca_xp._data.standardization import can_center_implicitly
 
 _PANEL_COUNT = 4
@@ -72,11 +73,10 @@ class SparseSource(LocalSource):
     def traits(self) -> SourceTraits:
         (row_count, feature_count), entry_count = self.shape, self._matrix.values.shape[0]
         return SourceTraits(
-            1,
-            row_count,
-            feature_count,
-            self.backend.get_bits(self.dtype),
-            SPARSE_ENTRY_COST * entry_count + row_count + feature_count,
+            row_count=row_count,
+            feature_count=feature_count,
+            bits=self.backend.get_bits(self.dtype),
+            element_count=SPARSE_ENTRY_COST * entry_count + row_count + feature_count,
             prefers_transposed=row_count < feature_count,
             is_sparse=True,
             requires_centering=False,
@@ -94,6 +94,10 @@ class SparseSource(LocalSource):
     def transfer_to(self, backend: Backend) -> "SparseSource":
         with backend.enforce_full_precision():
             return SparseSource(self._matrix.transfer_to(backend))
+
+    def find_nonfinite_value(self) -> NonFiniteError | None:
+        xp = self.backend.xp
+        return None if xp.all(xp.isfinite(self._matrix.values)) else super().find_nonfinite_value()
 
     def read_sample_rows(self) -> None:
         return None  # zero is a better first estimate of the mean: it keeps the products sparse

@@ -7,7 +7,7 @@ import numpy as np
 from pca_xp._backends.arrays import Array, DType, Preprocessing
 from pca_xp._backends.base import Backend
 from pca_xp._core.dtype_limits import (
-    SAFE_MAGNITUDES,
+    LIMITS,
     HostArray,
     is_true_for_all,
     round_to_power_of_two,
@@ -16,8 +16,6 @@ from pca_xp._core.dtype_limits import (
 from pca_xp._core.errors import RangeError
 from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.statistics import SufficientStatistics, add_outer_product
-
-_MIN_SQUARE, _MAX_SQUARE = (limit**2 for limit in SAFE_MAGNITUDES[32])
 
 
 def upload_preprocessing(
@@ -32,7 +30,7 @@ def upload_preprocessing(
     if (
         scale is not None
         and backend.get_bits(dtype) == 32
-        and not (scale.min() > 1e-45 and scale.max() < 3.4e38)
+        and not (scale.min() >= LIMITS[32].smallest and scale.max() < LIMITS[32].largest)
     ):
         raise RangeError("The scale of a column is outside the range of float32. Rescale X.")
     high_row, low_row, scale_row = backend.upload_rows((mean_high, mean_low, scale), dtype)
@@ -49,7 +47,7 @@ def can_center_implicitly(backend: Backend, preprocessing: Preprocessing, dtype:
 def compute_column_scales(statistics: SufficientStatistics, *, center: bool) -> HostArray:
     """Return the divisors of `standardize=True`. Rounding error is not scaled up."""
     deviations = statistics.standard_deviations
-    if isinstance(statistics.resolutions, float) and not statistics.resolutions:
+    if isinstance(statistics.constant_thresholds, float) and not statistics.constant_thresholds:
         return deviations
     # The rounding error of a large constant is scaled down to below the floor.
     floor = get_tolerance(statistics.bits).floor
@@ -76,7 +74,7 @@ class Standardization:
         squares = statistics.sums_of_squares
         self.max_diagonal: HostArray = squares.max(axis=-1)
         is_raw = center and self.scale is None and statistics.scale_factors is None
-        if not (is_raw and _is_in_range(self.max_diagonal)):
+        if not (is_raw and LIMITS[32].is_safe(self.max_diagonal, 2)):
             squares = self._scale_columns() ** 2
             self.max_diagonal = squares.max(axis=-1)
         self.trace: HostArray = squares.sum(axis=-1)
@@ -91,7 +89,7 @@ class Standardization:
         max_norm = norms.max(axis=-1)
         if not is_true_for_all(max_norm < math.inf):
             raise RangeError("The norm of a column overflows float64. Divide X by a large number.")
-        if _is_in_range(max_norm**2):
+        if LIMITS[32].is_safe(max_norm):
             return norms
         self.scale_factor = round_to_power_of_two(max_norm)[..., None]
         scale = np.ones_like(norms) if self.scale is None else self.scale
@@ -149,7 +147,3 @@ class Standardization:
             return matrix
         mean = (statistics.mean_high + statistics.mean_low) / divisors
         return add_outer_product(matrix, mean * statistics.weight_sum**0.5)
-
-
-def _is_in_range(squares: HostArray) -> bool:
-    return is_true_for_all((squares > _MIN_SQUARE) & (squares < _MAX_SQUARE))

@@ -9,7 +9,7 @@ from pca_xp._backends.arrays import Array, DType, Preprocessing
 from pca_xp._backends.base import Backend
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.dtype_limits import (
-    SAFE_MAGNITUDES,
+    LIMITS,
     HostArray,
     RoundingError,
     round_to_power_of_two,
@@ -17,7 +17,7 @@ from pca_xp._core.dtype_limits import (
 )
 from pca_xp._core.errors import RangeError
 
-RANGE_FACTOR = 8  # a value this many resolutions from the mean is not rounding error
+RANGE_FACTOR = 8  # a value this many constant thresholds from the mean is not rounding error
 FLOAT64_ROUNDING = RoundingError.from_bits(64)
 
 
@@ -35,9 +35,9 @@ class SufficientStatistics:
     scale_factors: HostArray | None = None  # None where the squares are in range without them
     rounding_error: RoundingError = FLOAT64_ROUNDING  # of `scatter_matrix`
     # The standard deviation, relative to the mean, up to which a column is constant apart from the
-    # rounding of its stored values. One number, or one for each column: 0 if it is known to vary,
-    # and negated while it has only integers, which are exact.
-    resolutions: HostArray | float = 0.0
+    # rounding of its stored values. One number, or one for each column: 0 if it is known to vary.
+    constant_thresholds: HostArray | float = 0.0
+    is_integer: HostArray | bool = False  # whether a column has only integers, which are exact
     pass_count: int = 1  # that computing these statistics took
     # Either of these two keeps the small components of a stream; see `factor.py`.
     lower_bounds: HostArray | None = None  # XᵀX exceeds the diagonal matrix of their squares
@@ -79,7 +79,9 @@ class SufficientStatistics:
     @property
     def is_constant(self) -> HostArray:
         """Whether each column is constant, up to the rounding of its stored values."""
-        limits = np.maximum(self.resolutions, 0) * np.abs(self.mean_high + self.mean_low)
+        limits = np.where(
+            self.is_integer, 0.0, self.constant_thresholds * np.abs(self.mean_high + self.mean_low)
+        )
         return self.column_norms <= limits * self.weight_sum**0.5
 
     @property
@@ -92,7 +94,9 @@ class SufficientStatistics:
         deviations = self.column_norms / (self.weight_sum - 1) ** 0.5
         if self.scale_factors is None:
             return deviations
-        return np.maximum(deviations, 5e-324 * (self.sums_of_squares > 0))  # only a constant has 0
+        return np.maximum(
+            deviations, LIMITS[64].smallest * (self.sums_of_squares > 0)
+        )  # only a constant has 0
 
     def compute_scatter_matrix(self, divisors: HostArray | float) -> Array:
         """Return a new scatter matrix, of the data with each column divided by `divisors`."""
@@ -151,6 +155,7 @@ class SufficientStatistics:
             heavier.mean_high, heavier.mean_low + difference * (signed_weight / weight_sum)
         )
         between = self.compute_mean_difference_row(other)
+        thresholds = np.minimum(self.constant_thresholds, other.constant_thresholds)
         scale_factors = _select_scale_factors(self.column_norms, other.column_norms, abs(between))
         first, second = self.rescale_columns(scale_factors), other.rescale_columns(scale_factors)
         if scale_factors is not None:
@@ -168,9 +173,9 @@ class SufficientStatistics:
             lower_bounds=None,
             factor=None,
             centering=None,
-            resolutions=_merge_resolutions(
-                self.resolutions, other.resolutions, difference, mean_high
-            ),
+            constant_thresholds=thresholds
+            * (abs(difference) <= RANGE_FACTOR * thresholds * abs(mean_high)),
+            is_integer=self.is_integer & other.is_integer,
         )
 
     def rescale_columns(self, scale_factors: HostArray | None) -> Self:
@@ -198,16 +203,12 @@ def concatenate_statistics(parts: list[SufficientStatistics]) -> SufficientStati
         np.ones(part.feature_count) if part.scale_factors is None else part.scale_factors
         for part in parts
     ]
-    return replace(
-        parts[0],
-        mean_high=np.concatenate([part.mean_high for part in parts]),
-        mean_low=np.concatenate([part.mean_low for part in parts]),
-        sums_of_squares=np.concatenate([part.sums_of_squares for part in parts]),
-        scale_factors=np.concatenate(scale_factors),
-        resolutions=np.concatenate(
-            [np.broadcast_to(p.resolutions, p.feature_count) for p in parts]
-        ),
-    )
+    names = "mean_high", "mean_low", "sums_of_squares", "constant_thresholds", "is_integer"
+    vectors: dict[str, Any] = {
+        name: np.concatenate([np.broadcast_to(getattr(p, name), p.feature_count) for p in parts])
+        for name in names
+    }
+    return replace(parts[0], scale_factors=np.concatenate(scale_factors), **vectors)
 
 
 def add_outer_product(matrix: Array, vector: HostArray) -> Array:
@@ -218,18 +219,10 @@ def add_outer_product(matrix: Array, vector: HostArray) -> Array:
     return total
 
 
-def _merge_resolutions(
-    first: Any, second: Any, difference: HostArray, mean: HostArray
-) -> HostArray:
-    resolutions = np.minimum(abs(first), abs(second))
-    resolutions = resolutions * (abs(difference) <= RANGE_FACTOR * resolutions * abs(mean))
-    return np.where((first < 0) & (second < 0), -resolutions, resolutions)
-
-
 def _select_scale_factors(*column_norms: HostArray) -> HostArray | None:
-    norms, (low, high) = np.max(column_norms, axis=0), SAFE_MAGNITUDES[64]
+    norms = np.max(column_norms, axis=0)
     norms[norms == 0] = 1
-    return None if low < norms.min() and norms.max() < high else round_to_power_of_two(norms)
+    return None if LIMITS[64].is_safe(norms) else round_to_power_of_two(norms)
 
 
 def _add_scatter(first: Array | None, second: Array | None, between: HostArray) -> Array | None:

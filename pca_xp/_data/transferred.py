@@ -9,9 +9,8 @@ from pca_xp._backends.cost_model import TRANSFER_SECONDS_PER_BYTE
 from pca_xp._backends.registry import get_backend
 from pca_xp._backends.transfer import BUFFER_BYTES, create_copier
 from pca_xp._data.dense import DenseSource
-from pca_xp._data.local import LocalSource
 from pca_xp._data.partition import Partition, SourceTraits
-from pca_xp._data.source import Source
+from pca_xp._data.source import LocalSource, Source
 from pca_xp._data.sparse import SparseSource
 from pca_xp._data.stored import SlicedSource
 from pca_xp._data.validation import validate_memory
@@ -113,10 +112,9 @@ class TransferSource(LocalSource):
 
 def can_transfer(source: Source, backend: Backend) -> bool:
     """Return whether `backend` computes `source`. Data with a derivative stay in their graph."""
-    is_in_graph = isinstance(source, DenseSource) and source.backend.is_transformed(source.array)
-    if backend is source.backend or is_in_graph:
+    if backend is source.backend or source.is_transformed:
         return False
-    if not isinstance(source, LocalSource | SlicedSource):
+    if source.is_scheduled:
         raise ValueError(
             "device= cannot move a Dask array, whose chunks are computed by its workers. Pass "
             "device=None, and move the chunks with X.map_blocks(cupy.asarray)."

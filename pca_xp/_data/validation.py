@@ -12,7 +12,7 @@ from pca_xp._backends.registry import get_backend, is_array
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import TooFewRowsError
 
-_MAX_WEIGHT_SUM = 1e14  # weighted squares of `SAFE_MAGNITUDES` still fit in float32
+_MAX_WEIGHT_SUM = 1e14  # weighted squares of safe magnitudes still fit in float32
 _MIN_CHECKED_BYTES = 1 << 27
 
 

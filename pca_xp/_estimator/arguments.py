@@ -8,11 +8,10 @@ import numpy as np
 from pca_xp._backends.arrays import Array
 from pca_xp._backends.base import Backend
 from pca_xp._backends.registry import get_backend, is_array, select_compute_backend
-from pca_xp._data.dense import DenseSource, create_local_source
+from pca_xp._data.dense import create_local_source
 from pca_xp._data.dispatch import create_source, is_dask_array, prepare_for_fit
 from pca_xp._data.frames import FeatureNames, extract_values_and_names
-from pca_xp._data.local import LocalSource
-from pca_xp._data.source import Source
+from pca_xp._data.source import LocalSource, Source
 from pca_xp._data.validation import (
     convert_to_dense,
     validate_real_dtype,
@@ -36,7 +35,7 @@ def create_training_source(
             f"the features, pass X.reshape(-1, {shape[-1]}). If the first axis has the samples, as "
             f"in a series of images or fields, pass X.reshape(len(X), -1).{alternative}"
         )
-    if is_batched and not isinstance(source, DenseSource):
+    if is_batched and source.array is None:
         raise ValueError(
             "batched=True requires a dense array of shape (..., n, d). Set it to False."
         )
@@ -46,11 +45,11 @@ def create_training_source(
 def center_padding(model: Model, values: Any, sample_weight: Any) -> Array:
     """Replace the non-finite entries of rows of weight zero by the mean, whose scores are 0."""
     source = create_source(values)
-    assert isinstance(source, DenseSource)  # as every batched input is
     backend, array = source.backend, source.array
+    assert array is not None  # as for every batched input
     if backend.describe_dtype(array.dtype)[0] != "float":
         return array
-    weights = validate_weights(sample_weight, backend, source.shape[:-1])
+    weights = validate_weights(sample_weight, backend, source.known_shape[:-1])
     is_kept = backend.xp.isfinite(array) | (weights[..., None] > 0)
     return backend.xp.where(is_kept, array, backend.cast(model.mean_high, array.dtype))
 
@@ -110,9 +109,9 @@ def create_supplementary_source(
     validate_shape(source.shape, "other")
     with source.backend.select_device():
         searched = source
-        if allows_missing and isinstance(source, DenseSource):
-            xp, array = source.backend.xp, source.array
-            searched = source.replace_array(xp.where(xp.isnan(array), xp.zeros_like(array), array))
+        if allows_missing and (array := source.array) is not None:
+            xp = source.backend.xp
+            searched = create_local_source(xp.where(xp.isnan(array), xp.zeros_like(array), array))
         error = searched.find_nonfinite_value()
     if error:
         raise ValueError(str(error).replace("X contains", "other contains", 1))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pca_xp._core.dtype_limits import split_mean
+from pca_xp._core.dtype_limits import LIMITS, split_mean
 from pca_xp._core.report import FitReport
 from pca_xp._fit.state import FitState
 from pca_xp._model.model import ARRAY_NAMES, ColumnStatistics, Model
@@ -42,7 +42,7 @@ def _flatten_estimator(estimator: Any) -> tuple[Any, Any]:
     arrays = {name: getattr(model, name) for name in ARRAY_NAMES}
     high, low = model.mean_high, model.mean_low
     is_rounded = not sys.modules["jax"].config.jax_enable_x64 and isinstance(high, np.ndarray)
-    if is_rounded and high.itemsize == 8 and abs(high).max() < 1e38:
+    if is_rounded and high.itemsize == 8 and abs(high).max() < LIMITS[32].largest / 2:
         # JAX may round each leaf to float32, which this form of the mean survives.
         arrays["mean_high"], arrays["mean_low"] = split_mean(high, low, 32)
     leaves = list(arrays.values()), tuple(model.column_statistics)
@@ -58,8 +58,17 @@ def _unflatten_estimator(static: Any, leaves: Any) -> Any:
         feature_count, names, parameters, (weight_sum, floor, solver_name, max_count) = fit
         if isinstance(weight_sum, tuple):
             weight_sum = np.reshape(weight_sum[1], weight_sum[0])
-        details = solver_name, FitReport(), ColumnStatistics(*leaves[1]), max_count
-        model = Model(*leaves[0], None, weight_sum, floor, *details)  # type: ignore[call-arg]
+        arrays, column_statistics = leaves
+        model = Model(
+            **dict(zip(ARRAY_NAMES, arrays, strict=True)),
+            known_host_vectors=None,
+            weight_sum=weight_sum,
+            floor=floor,
+            solver_name=solver_name,
+            report=FitReport(),
+            column_statistics=ColumnStatistics._make(column_statistics),
+            max_whitening_count=max_count,
+        )
         vars(estimator)["_state"] = FitState(
             feature_count=feature_count,
             feature_names=names,

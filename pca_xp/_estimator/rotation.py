@@ -10,8 +10,7 @@ from pca_xp._core.entry import wrap_public_members
 from pca_xp._core.options import Whitening
 from pca_xp._data.dispatch import create_source, get_result_dtype
 from pca_xp._data.frames import create_feature_table, format_component_names
-from pca_xp._data.local import LocalSource
-from pca_xp._data.source import Source
+from pca_xp._data.source import LocalSource, Source
 from pca_xp._estimator.rows import RowMapper
 from pca_xp._model.model import Model
 from pca_xp._model.ranges import compute_deviations, promote_variance_dtype

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pca_xp._core.dtype_limits import EPSILON, HostArray
+from pca_xp._core.dtype_limits import LIMITS, HostArray
 from pca_xp._model.model import Model
 
 
@@ -51,7 +51,7 @@ def select_most_likely_count(
 def compute_discarded_fraction(variance_ratio: float, bits: int) -> float:
     """Return the fraction of the total variance that the discarded components must stay below."""
     # A cumulative ratio that equals `variance_ratio` up to rounding does not exceed it.
-    margin = (12 if bits == 32 else 256) * EPSILON[bits]
+    margin = (12 if bits == 32 else 256) * LIMITS[bits].eps
     return max(1 - variance_ratio - margin, (1 - variance_ratio) / 2)
 
 
@@ -59,7 +59,10 @@ def select_truncated_count(model: Model, n_components: int | float | str | None)
     """Return the number of leading components of `model` that a new fit would keep."""
     available_count = model.component_count
     if isinstance(n_components, float) and not model.batch_shape:
-        singular_values, discarded_norm = model.host_vectors[3:5]
+        singular_values, discarded_norm = (
+            model.host_vectors.singular_values,
+            model.host_vectors.discarded_norm,
+        )
         squares = (np.append(singular_values, discarded_norm) / (singular_values[0] or 1)) ** 2
         tails = np.cumsum(squares[::-1])[::-1]
         fraction = compute_discarded_fraction(n_components, model.backend.get_bits(model.dtype))

@@ -19,9 +19,8 @@ from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.options import Options
 from pca_xp._core.report import SolverAttempt
 from pca_xp._data.dense import DenseSource
-from pca_xp._data.local import LocalSource
 from pca_xp._data.partition import Partition, add_in_place
-from pca_xp._data.source import Source
+from pca_xp._data.source import LocalSource, Source
 from pca_xp._data.standardization import upload_preprocessing
 from pca_xp._data.validation import validate_memory
 from pca_xp._fit.parallel_analysis import fit_with_parallel_analysis
@@ -78,8 +77,13 @@ def fit_incomplete_data(source: Source, options: Options) -> Model:
     values, iteration_count = impute_iteratively(source, start, count, options)
     model = fit_source(_replace_values(source, values), options)
     attempt = SolverAttempt(
-        *("imputation", "data", "converged", iteration_count, iteration_count + 1),
-        *(f"float{backend.get_bits(backend.accumulation_dtype)}", "portable"),
+        solver="imputation",
+        operand="data",
+        outcome="converged",
+        iteration_count=iteration_count,
+        pass_count=iteration_count + 1,
+        dtype=f"float{backend.get_bits(backend.accumulation_dtype)}",
+        kernels="portable",
     )
     return replace(
         model,
@@ -102,7 +106,7 @@ def _validate_source(source: Source, options: Options) -> LocalSource:
         raise create_error("sparse matrices", "Pass a dense array")
     if len(source.shape) > 2:
         raise create_error("batched=True", "Fit each matrix separately")
-    if isinstance(source, DenseSource) and source.backend.is_transformed(source.array):
+    if source.is_transformed:
         raise create_error("gradients of the fit", "Pass X.detach()")
     if options.standardize and not options.center:
         raise create_error("standardize=True with center=False", "Pass center=True")
@@ -283,7 +287,9 @@ class _Iteration:
             self._start,
             follows_missmda=True,
         )
-        loadings, penalty = (backend.from_host(array, dtype) for array in ridge[:2])
+        loadings, penalty = (
+            backend.from_host(array, dtype) for array in (ridge.loadings, ridge.penalty)
+        )
         return (
             upload_preprocessing(backend, dtype, vectors.mean_high, mean_low, scale),
             RidgeModel(loadings, penalty, self.row_tolerance),

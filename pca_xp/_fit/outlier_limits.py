@@ -17,9 +17,8 @@ from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import InvalidStateError, RangeError
 from pca_xp._core.options import Options
 from pca_xp._data.dispatch import attach_sample_weight
-from pca_xp._data.local import LocalSource
 from pca_xp._data.partition import Partition, add_in_place
-from pca_xp._data.source import Source
+from pca_xp._data.source import LocalSource, Source
 from pca_xp._fit.pipeline import fit_source
 from pca_xp._model.interpretation import compute_rounding_norm
 from pca_xp._model.model import Model, compute_significance_mask
@@ -90,15 +89,15 @@ def compute_outlier_limits(
             "Pass the training data, or other rows without outliers."
         )
     weight_sum, t2_sum, error_sum = (
-        distances.weights @ x for x in (distances.weights > 0, *distances[:2])
+        distances.weights @ x
+        for x in (distances.weights > 0, distances.hotelling_t2, distances.errors)
     )
     ratios = [weight_sum / n, t2_sum / (k * (n - 1)), error_sum / n if has_residuals else 1]
     # Completing the rows again does not reproduce the imputation of the fit exactly.
     is_training = np.allclose(ratios[: 1 if is_imputed else 3], 1, rtol=_MAX_TRAINING_MISMATCH)
     is_training = bool(is_training and abs(weight_sum - n) < 0.5)
-    options = options._replace(n_components=k)
     held_out = (
-        _cross_validate(source, distances.weights, options, unit) if is_training else distances
+        _cross_validate(source, distances.weights, options, k, unit) if is_training else distances
     )
 
     # The normalized scores are randomly oriented orthonormal vectors, in `size` dimensions.
@@ -165,7 +164,7 @@ def _compute_distances(model: Model, source: Source, unit: float) -> _Distances:
 
 
 def _cross_validate(
-    source: Source, weights: HostArray, options: Options, unit: float
+    source: Source, weights: HostArray, options: Options, component_count: int, unit: float
 ) -> _Distances:
     """Return the distances of some training rows from fits that exclude them."""
     rows = np.random.default_rng(0).permutation(np.flatnonzero(weights))
@@ -176,10 +175,11 @@ def _cross_validate(
         remaining = np.where(is_held_out, 0.0, weights)
         if held_out_count >= _HELD_OUT_ROW_COUNTS[is_large] or remaining.sum() <= 1.001:
             continue
-        count = min(options.n_components, np.count_nonzero(remaining))  # type: ignore[type-var]
         refit_options = options._replace(
-            n_components=int(count), requires_relative_accuracy=True, svd_solver="auto"
-        )  # type: ignore[arg-type]
+            n_components=min(component_count, int(np.count_nonzero(remaining))),
+            requires_relative_accuracy=True,
+            svd_solver="auto",
+        )
         model = fit_source(attach_sample_weight(source, remaining), refit_options)
         parts.append(
             _compute_distances(model, source, unit)

@@ -3,14 +3,14 @@
 import math
 import operator
 import zlib
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 
 from pca_xp._backends.fast_kernels import get_kernel_failures
 from pca_xp._backends.registry import get_backend
+from pca_xp._core.dtype_limits import LIMITS
 from pca_xp._core.errors import (
     InsufficientPrecisionError,
     NonFiniteError,
@@ -26,19 +26,18 @@ from pca_xp._data.centered import CenteredMatrix, PassCounter
 from pca_xp._data.dense import DenseSource
 from pca_xp._data.factor import FactorSource
 from pca_xp._data.first_pass import compute_statistics
-from pca_xp._data.source import Source
+from pca_xp._data.source import LocalSource, Source
 from pca_xp._data.standardization import Standardization, compute_column_scales
 from pca_xp._data.statistics import SufficientStatistics
 from pca_xp._data.validation import validate_row_count
 from pca_xp._fit.autodiff import attach_gradients
 from pca_xp._fit.component_count import compute_discarded_fraction
-from pca_xp._fit.planner import Strategy, create_graded_strategy, create_plan
+from pca_xp._fit.planner import Strategy, create_graded_plan, create_plan
 from pca_xp._fit.postprocessing import build_model
 from pca_xp._model.model import Model, concatenate_batches
-from pca_xp._model.ranges import MAX_MAGNITUDES, MIN_DIVISORS, create_range_error
-from pca_xp._solvers import GRADED_SOLVER
+from pca_xp._model.ranges import create_range_error
 from pca_xp._solvers.graded import is_graded
-from pca_xp._solvers.problem import Abort, EigenProblem, EigenResult
+from pca_xp._solvers.problem import Abort, EigenProblem
 from pca_xp._solvers.refinement import solve_and_refine, solve_transposed
 
 MAX_BATCH_SIZE = 8192  # the batched routines of cuSOLVER fail above about 32,000 matrices
@@ -51,9 +50,10 @@ type _Data = Source | SufficientStatistics
 def fit_source(source: Source, options: Options) -> Model:
     """Fit data that can be read again, within the backend's `enforce_full_precision`."""
     detached = source.detach_gradients()
-    model = _fit_within_range(detached, options)
-    if isinstance(source, DenseSource) and source.backend.requires_gradient(source.array):
-        return attach_gradients(model, source, is_centered=options.center)
+    fit = _fit_batches if len(source.known_shape) > 2 else _run_pipeline
+    model = fit(detached, options)  # type: ignore[arg-type]
+    if detached is not source and source.backend.requires_gradient(source.array):
+        return attach_gradients(model, source, is_centered=options.center)  # type: ignore[arg-type]
     return model
 
 
@@ -62,96 +62,131 @@ def fit_statistics(statistics: SufficientStatistics, options: Options) -> Model:
     validate_row_count(statistics.row_count, statistics.weight_sum)
     owner = get_backend(statistics.scatter_matrix)
     with statistics.backend.enforce_full_precision(), owner.enforce_full_precision():
-        return _fit_within_range(statistics, options)
-
-
-def _fit_within_range(data: _Data, options: Options) -> Model:
-    """Repeat the fit in float64 if float32 cannot represent its result."""
-    try:
-        if isinstance(data, DenseSource) and len(data.shape) > 2:
-            return fit_batches(data, lambda part: _run_pipeline(part, options))
-        return _run_pipeline(data, options)
-    except RangeError:
-        if options.requires_float64 or data.dtype == data.backend.accumulation_dtype:
-            raise
-    return _fit_within_range(data, options._replace(requires_float64=True))
+        return _run_pipeline(statistics, options)
 
 
 def _run_pipeline(data: _Data, options: Options) -> Model:
-    """Try the strategies of the plan in order, until one of them converges."""
-    plan, attempts = list(create_plan(data, options)), []
-    matrix, matrix_key, passes = None, None, PassCounter()
-    while plan:
-        strategy, first_pass = plan.pop(0), passes.count
+    """Try strategies until one of them gives a model."""
+    run = _FitRun(data, options)
+    while isinstance(result := run.attempt_strategy(), Abort):
+        run.select_next_strategies(result)
+    return result
+
+
+class _FitRun:
+    """The strategies that a fit has tried and has left, and the matrix that they may share."""
+
+    def __init__(self, data: _Data, options: Options) -> None:
+        self._data, self._options, self._plan = data, options, create_plan(data, options)
+        self._attempts: list[SolverAttempt] = []
+        self._first_relevant_attempt = 0
+        self._matrix: CenteredMatrix | None = None
+        self._passes = PassCounter()
+
+    def attempt_strategy(self) -> Model | Abort:
+        """Run the first strategy of the plan, and record it."""
+        strategy, self._passes.count = self._plan[0], 0
         try:
-            with _limit_blas_threads(data, strategy):
-                if matrix is None or matrix_key != strategy.matrix_key:
-                    matrix = None  # releases a formed matrix before the next one is allocated
-                    matrix = _create_matrix(data, options, strategy, passes)
-                    matrix_key = strategy.matrix_key
-                problem = _create_problem(matrix, options, strategy)
-                solve = solve_transposed if strategy.is_transposed else solve_and_refine
-                result = solve(strategy.solver, matrix, strategy.operand, problem)
+            result = self._solve(strategy)
         except InsufficientPrecisionError as error:
-            result = Abort("insufficient_precision", str(error))
+            result = Abort("insufficient_precision", str(error), remedy="float64_products")
         except SolverError as error:
             result = Abort("failed", str(error))
-        graded = None
-        if isinstance(result, EigenResult) and strategy.solver is not GRADED_SOLVER:
-            assert matrix is not None
-            result, graded = _check_grading(result, matrix, problem, data, options, strategy)
-        attempts.append(_describe_attempt(strategy, result, passes.count - first_pass))
-        if isinstance(result, EigenResult):
-            assert matrix is not None
-            report = FitReport(tuple(attempts), get_kernel_failures(matrix.backend))
-            return build_model(result, matrix, options, problem.tolerance, report)
-        if graded:
-            plan, matrix = [graded], None
-        elif result.outcome == "insufficient_precision":
-            plan = list(create_plan(data, options, requires_float64=True))
-        plan = [strategy for strategy in plan if _is_viable_fallback(strategy, attempts)]
-    if matrix is not None:
-        _validate_norms(matrix.standardization)
-    causes = "; ".join(f"{attempt.solver}: {attempt.message}" for attempt in attempts)
-    raise np.linalg.LinAlgError(
-        f"All solvers failed: {causes}. Decrease n_components or increase tol."
-    )
+        except RangeError as error:
+            result = self._convert_range_error(error)
+        if isinstance(result, Abort):
+            self._attempts.append(self._describe_attempt(result.iteration_count, result))
+        return result
+
+    def select_next_strategies(self, abort: Abort) -> None:
+        """Replace the plan after `abort`. Raises LinAlgError if no strategy is left."""
+        data, failed, plan = self._data, self._plan[0], self._plan[1:]
+        match abort.remedy:
+            case "float64_result":
+                self._options = self._options._replace(requires_float64_result=True)
+                # Failures in float32 say nothing about float64, so every strategy is viable again.
+                self._plan, self._matrix = create_plan(data, self._options), None
+                self._first_relevant_attempt = len(self._attempts)
+                return
+            case "float64_products":
+                plan = create_plan(data, self._options, requires_float64_products=True)
+            case "graded_solver":
+                plan, self._matrix = create_graded_plan(data, self._options, failed), None
+        attempts = self._attempts[self._first_relevant_attempt :]
+        self._plan = tuple(s for s in plan if _is_viable_fallback(s, attempts))
+        if self._plan:
+            if self._plan[0].matrix_key != failed.matrix_key:
+                self._matrix = None  # releases a formed matrix before the next one is allocated
+        elif self._matrix and (error := _find_norm_error(self._matrix.standardization)):
+            self._plan = (failed,)
+            self.select_next_strategies(self._convert_range_error(error))
+        else:
+            causes = "; ".join(f"{a.solver}: {a.message}" for a in self._attempts)
+            raise np.linalg.LinAlgError(
+                f"All solvers failed: {causes}. Decrease n_components or increase tol."
+            )
+
+    def _solve(self, strategy: Strategy) -> Model | Abort:
+        data, options = self._data, self._options
+        is_threaded = strategy.partition is not None and isinstance(data, Source)
+        with data.limit_blas_threads(strategy.partition) if is_threaded else nullcontext():  # type: ignore[union-attr, arg-type]
+            matrix = self._matrix = self._matrix or _create_matrix(
+                data, options, strategy, self._passes
+            )
+            problem = _create_problem(matrix, options, strategy)
+            solve = solve_transposed if strategy.is_transposed else solve_and_refine
+            result = solve(strategy.solver, matrix, strategy.operand, problem)
+        if isinstance(result, Abort):
+            return result
+        is_float64_stream = matrix.source is None and problem.tolerance.bits == 64
+        if not strategy.solver.resolves_each_column and is_graded(
+            result,
+            matrix.standardization,
+            problem,
+            is_iterative=strategy.solver.is_iterative,
+            requires_relative_accuracy=options.requires_relative_accuracy or is_float64_stream,
+        ):
+            if create_graded_plan(data, options, strategy):
+                message = "The columns differ too much in scale for its smallest components."
+                return Abort(
+                    "insufficient_precision", message, result.iteration_count, "graded_solver"
+                )
+            values, floor = result.eigenvalues, problem.tolerance.floor
+            counts = np.count_nonzero(values > floor**2 * values[..., :1], axis=-1)
+            result = result._replace(max_whitening_count=int(np.min(counts)))
+        attempts = *self._attempts, self._describe_attempt(result.iteration_count)
+        report = FitReport(attempts, get_kernel_failures(matrix.backend))
+        return build_model(result, matrix, options, problem.tolerance, report)
+
+    def _convert_range_error(self, error: RangeError) -> Abort:
+        """Raise `error`, unless the fit can be repeated with a float64 result."""
+        data = self._data
+        if self._options.requires_float64_result or data.dtype == data.backend.accumulation_dtype:
+            raise error
+        message = "The result is outside the range of float32."
+        return Abort("insufficient_precision", message, remedy="float64_result")
+
+    def _describe_attempt(self, iteration_count: int, abort: Abort | None = None) -> SolverAttempt:
+        strategy = self._plan[0]
+        return SolverAttempt(
+            solver=strategy.solver.name,
+            operand=strategy.operand,
+            outcome=abort.outcome if abort else "converged",
+            iteration_count=iteration_count,
+            pass_count=self._passes.count,
+            dtype=f"float{strategy.kernels.backend.get_bits(strategy.kernels.dtype)}",
+            kernels=strategy.kernels.name,
+            message=abort.message if abort else "",
+        )
 
 
-def _validate_norms(standardization: Standardization) -> None:
-    """Raise RangeError if the size of the columns explains why the solvers have failed."""
+def _find_norm_error(standardization: Standardization) -> RangeError | None:
+    """Return the error if the size of the columns explains why the solvers have failed."""
     norms, bits = standardization.compute_unscaled_norms(), standardization.statistics.bits
     for norm in norms.max(), norms.min(where=norms > 0, initial=1.0):
-        if not MIN_DIVISORS[bits] < norm < MAX_MAGNITUDES[bits]:
-            raise create_range_error(norm, bits)
-
-
-def _check_grading(
-    result: EigenResult,
-    matrix: CenteredMatrix,
-    problem: EigenProblem,
-    data: _Data,
-    options: Options,
-    strategy: Strategy,
-) -> tuple[EigenResult | Abort, Strategy | None]:
-    """Discard `result` for the graded solver if the scales of the columns hide a component."""
-    requires_relative_accuracy = options.requires_relative_accuracy or (
-        matrix.source is None and problem.tolerance.bits == 64
-    )
-    is_iterative, standardization = strategy.solver.is_iterative, matrix.standardization
-    if not is_graded(
-        result,
-        standardization,
-        problem,
-        is_iterative=is_iterative,
-        requires_relative_accuracy=requires_relative_accuracy,
-    ):
-        return result, None
-    if graded := create_graded_strategy(data, options, strategy):
-        message = "The columns differ too much in scale for its smallest components."
-        return Abort("insufficient_precision", message, result.iteration_count), graded
-    is_above_floor = result.eigenvalues > problem.tolerance.floor**2 * result.eigenvalues[..., :1]
-    return result._replace(max_whitening_count=int(is_above_floor.sum(axis=-1).min())), None
+        if not LIMITS[bits].min_divisor < norm < LIMITS[bits].max_result:
+            return create_range_error(norm, bits)
+    return None
 
 
 def _create_matrix(
@@ -165,19 +200,19 @@ def _create_matrix(
         source = FactorSource(data, center=options.center) if data.has_small_components else None
     else:
         source = data
-        is_per_column = options.standardize or strategy.solver is GRADED_SOLVER
+        is_per_column = options.standardize or strategy.solver.resolves_each_column
         statistics = compute_statistics(
             data, kernels, with_scatter=with_scatter, is_per_column=is_per_column
         )
         passes.count += statistics.pass_count
         validate_row_count(statistics.row_count, statistics.weight_sum)
-    if options.requires_float64:
+    if options.requires_float64_result:
         statistics = replace(statistics, bits=64)
     scales = (
         compute_column_scales(statistics, center=options.center) if options.standardize else None
     )
     standardization = Standardization(statistics, center=options.center, column_scales=scales)
-    return CenteredMatrix(source, standardization, kernels, strategy.is_transposed, (), passes)
+    return CenteredMatrix(source, standardization, kernels, strategy.is_transposed, passes=passes)
 
 
 def _create_problem(matrix: CenteredMatrix, options: Options, strategy: Strategy) -> EigenProblem:
@@ -197,7 +232,14 @@ def _create_problem(matrix: CenteredMatrix, options: Options, strategy: Strategy
         count, max_discarded = 1, None
     tolerance = get_tolerance(statistics.bits, has_only_scatter=matrix.source is None)
     seed = _derive_seed(options.seed, statistics) if strategy.solver.is_iterative else options.seed
-    return EigenProblem(tolerance, count, max_discarded, options.tol, seed, strategy.budget_seconds)
+    return EigenProblem(
+        tolerance=tolerance,
+        component_count=count,
+        max_discarded_sum_of_squares=max_discarded,
+        tol=options.tol,
+        seed=seed,
+        budget_seconds=strategy.budget_seconds,
+    )
 
 
 def _derive_seed(seed: int, statistics: SufficientStatistics) -> int:
@@ -208,24 +250,6 @@ def _derive_seed(seed: int, statistics: SufficientStatistics) -> int:
     )
     ratios = squares / (float(statistics.sums_of_squares.max()) or 1), mean * mean / (squares or 1)
     return seed ^ zlib.crc32(" ".join(f"{ratio:.2e}" for ratio in ratios).encode())
-
-
-def _limit_blas_threads(data: _Data, strategy: Strategy) -> AbstractContextManager[object]:
-    if isinstance(data, SufficientStatistics) or strategy.partition is None:
-        return nullcontext()
-    return data.limit_blas_threads(strategy.partition)
-
-
-def _describe_attempt(
-    strategy: Strategy, result: EigenResult | Abort, pass_count: int
-) -> SolverAttempt:
-    kernels = strategy.kernels
-    outcome, message = result[:2] if isinstance(result, Abort) else ("converged", "")
-    dtype = f"float{kernels.backend.get_bits(kernels.dtype)}"
-    return SolverAttempt(
-        *(strategy.solver.name, strategy.operand, outcome, result.iteration_count),
-        *(pass_count, dtype, kernels.name, message),
-    )
 
 
 def _is_viable_fallback(strategy: Strategy, attempts: list[SolverAttempt]) -> bool:
@@ -241,7 +265,8 @@ def _is_viable_fallback(strategy: Strategy, attempts: list[SolverAttempt]) -> bo
     return True
 
 
-def fit_batches(source: DenseSource, fit_part: Callable[[DenseSource], Model]) -> Model:
+def _fit_batches(source: DenseSource, options: Options) -> Model:
+    """Fit each matrix of an array of shape (..., n, d), a few blocks of matrices at a time."""
     backend = source.backend
     *batch_shape, row_count, feature_count = source.shape
     batch_size = math.prod(batch_shape)
@@ -262,15 +287,20 @@ def fit_batches(source: DenseSource, fit_part: Callable[[DenseSource], Model]) -
         part = source.replace_array(matrices[indices, ...])
         if weights is None or weights.ndim == 1:
             return part
-        return part.attach_weights(backend.xp.reshape(weights, (-1, row_count))[indices, ...])
+        # The rows of weight zero have been replaced already.
+        return LocalSource.attach_weights(
+            part, backend.xp.reshape(weights, (-1, row_count))[indices, ...]
+        )
 
     try:
         models = backend.reduce_blocks(
-            lambda indices: [fit_part(select_part(indices))],
+            lambda indices: [_run_pipeline(select_part(indices), options)],
             split_range(batch_size, min(max(part_size, 1), MAX_BATCH_SIZE)),
             operator.iadd,
         )
     except NonFiniteError:
         source.validate_finite()  # a part knows only its own indices
         raise
+    if len({part.dtype for part in models}) > 1:  # the result of some matrices requires float64
+        return _fit_batches(source, options._replace(requires_float64_result=True))
     return concatenate_batches(models, tuple(batch_shape))

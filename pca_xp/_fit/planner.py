@@ -21,7 +21,6 @@ from pca_xp._data.validation import can_allocate, validate_memory
 from pca_xp._solvers import GRADED_SOLVER, SOLVER_NAMES, SOLVERS, get_solver
 from pca_xp._solvers.operators import OperatorTraits
 from pca_xp._solvers.problem import EigenProblem, Solver
-from pca_xp._solvers.subspace_iteration import SubspaceIteration
 
 _MIN_REQUESTED_BUDGET_SECONDS = 0.1  # for an iteration that `svd_solver` names
 # A variance ratio may require many components. An iteration that finds this out may cost this
@@ -72,24 +71,27 @@ class _Request(NamedTuple):
     traits: SourceTraits
     n_components: int | float | str | None
     svd_solver: str
-    requires_float64: bool
+    requires_float64_products: bool
     is_stream: bool
     rounds_float32: bool  # whether the library is set to round the operands of float32 products
     step_factor: float  # of an iteration, relative to one on a decaying spectrum
 
 
 def create_plan(
-    data: Source | SufficientStatistics, options: Options, *, requires_float64: bool = False
+    data: Source | SufficientStatistics,
+    options: Options,
+    *,
+    requires_float64_products: bool = False,
 ) -> Plan:
     """Return the strategies to try in order. Raises MemoryError if the first one cannot fit."""
-    return _rank_strategies(_create_request(data, options, requires_float64))  # type: ignore[arg-type]
+    return _rank_strategies(_create_request(data, options, requires_float64_products))  # type: ignore[arg-type]
 
 
-def create_graded_strategy(
+def create_graded_plan(
     data: Source | SufficientStatistics, options: Options, previous: Strategy
-) -> Strategy | None:
-    """Return the strategy for graded columns; None if it is too large, or slow and not required."""
-    request = _create_request(data, options, requires_float64=True)
+) -> Plan:
+    """Return the strategy for graded columns, unless it is too large, or slow and not required."""
+    request = _create_request(data, options, requires_float64_products=True)
     traits = request.traits
     # A float64 Gram matrix resolves each column to the floor of float32, but not to its own.
     is_precise = traits.bits == 32 and request.backend.supports_float64
@@ -98,15 +100,12 @@ def create_graded_strategy(
         is_formed = not data.has_small_components
     strategy = _create_strategy(request, GRADED_SOLVER, "covariance" if is_formed else "data")
     is_fast = strategy.seconds < _MAX_OPTIONAL_SECONDS + 10 * min(previous.seconds, 1e6)
-    return (
-        strategy
-        if _is_feasible(request, strategy) and (options.requires_relative_accuracy or is_fast)
-        else None
-    )
+    is_worthwhile = is_fast or options.requires_relative_accuracy
+    return (strategy,) if is_worthwhile and _is_feasible(request, strategy) else ()
 
 
 def _create_request(
-    data: Source | SufficientStatistics, options: Options, requires_float64: bool
+    data: Source | SufficientStatistics, options: Options, requires_float64_products: bool
 ) -> _Request:
     backend, is_stream = data.backend, isinstance(data, SufficientStatistics)
     if isinstance(data, SufficientStatistics):
@@ -118,13 +117,20 @@ def _create_request(
     else:
         traits = _create_tall_traits(data.known_shape[-1], backend.get_bits(data.dtype))
     options.validate_feature_count(traits.feature_count)
-    if options.requires_float64:
+    if options.requires_float64_result:
         traits = traits._replace(bits=64)
     return _Request(
-        *(backend, backend.cost_model, get_fast_kernels(backend), traits),
-        *(options.n_components, options.svd_solver, requires_float64 or is_stream, is_stream),
-        traits.bits == 32 and backend.get_product_dtype(backend.float32) != backend.float32,
-        _SPARSE_STEP_FACTORS[options.standardize] if traits.is_sparse else 1.0,
+        backend=backend,
+        cost_model=backend.cost_model,
+        fast_kernels=get_fast_kernels(backend),
+        traits=traits,
+        n_components=options.n_components,
+        svd_solver=options.svd_solver,
+        requires_float64_products=requires_float64_products or is_stream,
+        is_stream=is_stream,
+        rounds_float32=traits.bits == 32
+        and backend.get_product_dtype(backend.float32) != backend.float32,
+        step_factor=_SPARSE_STEP_FACTORS[options.standardize] if traits.is_sparse else 1.0,
     )
 
 
@@ -167,7 +173,14 @@ def _create_tall_traits(feature_count: int, bits: int) -> SourceTraits:
     """Describe data that are read once, and whose row count does not affect the plan."""
     row_count = 1000 * feature_count
     element_count = row_count * feature_count
-    return SourceTraits(1, row_count, feature_count, bits, element_count, False, is_lazy=True)
+    return SourceTraits(
+        row_count=row_count,
+        feature_count=feature_count,
+        bits=bits,
+        element_count=element_count,
+        prefers_transposed=False,
+        is_lazy=True,
+    )
 
 
 @functools.lru_cache(maxsize=256)  # so that a small fit has a constant plan
@@ -220,7 +233,7 @@ def _rank_strategies(request: _Request) -> Plan:
             f"{subject} needs a workspace beyond the 32-bit index of the library, which limits "
             f"eigh to a size of {request.cost_model.max_eigh_size:,}. {remedy}"
         )
-    return first, *(s for s in plan if s[:2] != first[:2])
+    return first, *(s for s in plan if (s.solver, s.operand) != (first.solver, first.operand))
 
 
 def _create_requested_strategy(
@@ -268,7 +281,7 @@ def _create_problem(request: _Request) -> EigenProblem:
 def _create_strategy(request: _Request, solver: Solver, operand: Operand) -> Strategy:
     traits, model, problem = request.traits, request.cost_model, _create_problem(request)
     is_transposed = operand == "gram"
-    if operand == "data" and solver is not GRADED_SOLVER:
+    if operand == "data" and not solver.resolves_each_column:
         is_wide = traits.row_count < traits.feature_count
         is_transposed = traits.prefers_transposed if solver.is_iterative else is_wide
     length, size = max(traits.row_count, 1), traits.feature_count
@@ -299,13 +312,15 @@ def _create_strategy(request: _Request, solver: Solver, operand: Operand) -> Str
     byte_count = element_count * operator.bits / 8
     byte_count += model.batched_eigh_workspace_bytes if traits.batch_size > 1 else 0
     return Strategy(
-        *(solver, operand, kernels, is_transposed, None if traits.is_small else partition),
-        *(
-            seconds,
-            resources.seconds * (request.step_factor if solver.is_iterative else 1),
-            traits.batch_size * byte_count,
-        ),
-        resources.eigh_size,
+        solver=solver,
+        operand=operand,
+        kernels=kernels,
+        is_transposed=is_transposed,
+        partition=None if traits.is_small else partition,
+        operand_seconds=seconds,
+        solve_seconds=resources.seconds * (request.step_factor if solver.is_iterative else 1),
+        byte_count=traits.batch_size * byte_count,
+        eigh_size=resources.eigh_size,
     )
 
 
@@ -314,7 +329,7 @@ def _select_kernels(
 ) -> BlockKernels:
     backend, traits, problem = request.backend, request.traits, _create_problem(request)
     float64_kernels = get_portable_kernels(backend, backend.accumulation_dtype)
-    if traits.bits == 64 or request.requires_float64:
+    if traits.bits == 64 or request.requires_float64_products:
         return float64_kernels
     portable = (
         float64_kernels
@@ -334,8 +349,8 @@ def _select_kernels(
     if operand != "data":
         count = problem.component_count // (2 if isinstance(request.n_components, float) else 1)
         return select_gram_kernels(candidates, length, size, max(count, 1))
-    if request.rounds_float32 and not isinstance(solver, SubspaceIteration):
-        return float64_kernels  # only that solver keeps its own vectors in float64
+    if request.rounds_float32 and not solver.has_float64_vectors:
+        return float64_kernels
     count = problem.initial_component_count
     return min(
         _filter_accurate(candidates, count, is_formed=False),

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pca_xp._core.dtype_limits import SAFE_MAGNITUDES
+from pca_xp._core.dtype_limits import LIMITS
 from pca_xp._core.options import Options
 from pca_xp._core.report import FitReport
 from pca_xp._core.tolerance import Tolerance
@@ -17,12 +17,7 @@ from pca_xp._model.model import (
     compute_significance_mask,
     normalize_signs,
 )
-from pca_xp._model.ranges import (
-    MIN_DIVISORS,
-    compute_deviations,
-    find_range_error,
-    validate_whitening_range,
-)
+from pca_xp._model.ranges import compute_deviations, find_range_error, validate_whitening_range
 from pca_xp._solvers.problem import EigenResult
 
 
@@ -70,20 +65,19 @@ def build_model(
     model = Model.create(
         normalize_signs(backend, components, tolerance),
         host_vectors,
-        statistics.sample_count,
-        tolerance.floor,
-        report.attempts[-1].solver,
-        report,
-        ColumnStatistics(
-            statistics.column_norms,
-            None if options.center else statistics.mean_high + statistics.mean_low,
+        weight_sum=statistics.sample_count,
+        floor=tolerance.floor,
+        solver_name=report.attempts[-1].solver,
+        report=report,
+        column_statistics=ColumnStatistics(
+            column_norms=statistics.column_norms,
+            column_means=None if options.center else statistics.mean_high + statistics.mean_low,
         ),
-        result.max_whitening_count,
+        max_whitening_count=result.max_whitening_count,
     )
-    scale, (low, high) = standardization.scale, SAFE_MAGNITUDES[32]
-    is_scale_safe = scale is None or (low < scale.min() and scale.max() < high)
+    is_scale_safe = standardization.scale is None or LIMITS[32].is_safe(standardization.scale)
     if scale_factor is None and is_scale_safe and significance_mask is None:
-        return model  # the norms of the columns are within `SAFE_MAGNITUDES`
+        return model  # the norms of the columns are safe (see `DTypeLimits`)
     return _validate_range(model, options)
 
 
@@ -92,7 +86,7 @@ def _validate_range(model: Model, options: Options) -> Model:
     bits = model.backend.get_bits(model.dtype)
     if error := find_range_error(model, bits):
         raise error
-    is_tiny = compute_deviations(model) < MIN_DIVISORS[bits]
+    is_tiny = compute_deviations(model) < LIMITS[bits].min_divisor
     is_tiny &= compute_significance_mask(model.host_vectors, model.floor)
     if is_tiny.any():
         model = replace(model, max_whitening_count=int(np.nonzero(is_tiny)[-1].min()))

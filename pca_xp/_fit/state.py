@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pca_xp._backends.base import Backend
-from pca_xp._core.errors import InvalidStateError, NonFiniteError
+from pca_xp._core.errors import InvalidStateError
 from pca_xp._core.options import Options
 from pca_xp._data.dispatch import attach_sample_weight
 from pca_xp._data.frames import FeatureNames, validate_feature_names
@@ -105,18 +105,16 @@ def fit_on_backend(source: Source, sample_weight: Any, options: Options, backend
     """Fit `source` on `backend`, and return the model on the backend of `source`."""
     origin, source = source.backend, transfer_source(source, backend)
     with source.backend.enforce_full_precision():
-        model = _dispatch_fit(attach_sample_weight(source, sample_weight), options)
+        model = dispatch_fit(attach_sample_weight(source, sample_weight), options)
     if source.backend is origin:
         return model
     with origin.enforce_full_precision():
         return model.convert_arrays(origin, origin.get_float_dtype(backend.get_bits(model.dtype)))
 
 
-def _dispatch_fit(source: Source, options: Options) -> Model:
+def dispatch_fit(source: Source, options: Options) -> Model:
+    """Run the pipeline once, or one of the fits that repeat it."""
+    if options.missing == "impute" and (error := source.find_nonfinite_value()) and error.is_nan:
+        return fit_incomplete_data(source, options)
     fit = fit_with_parallel_analysis if options.n_components == "parallel" else fit_source
-    try:
-        return fit(source, options)
-    except NonFiniteError as error:  # which the first pass raises
-        if options.missing != "impute" or not error.is_nan:
-            raise
-    return fit_incomplete_data(source, options)
+    return fit(source, options)

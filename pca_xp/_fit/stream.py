@@ -17,7 +17,7 @@ from pca_xp._backends.base import Backend
 from pca_xp._backends.fast_kernels import get_fast_kernels
 from pca_xp._backends.kernels import BlockKernels, get_portable_kernels
 from pca_xp._backends.registry import get_backend
-from pca_xp._core.dtype_limits import SAFE_MAGNITUDES, split_mean
+from pca_xp._core.dtype_limits import LIMITS, split_mean
 from pca_xp._core.errors import SolverError
 from pca_xp._core.options import Options
 from pca_xp._core.report import FitReport
@@ -26,15 +26,14 @@ from pca_xp._data.centered import CenteredMatrix
 from pca_xp._data.dense import DenseSource
 from pca_xp._data.factor import merge_without_loss
 from pca_xp._data.first_pass import compute_statistics, compute_streaming_statistics
-from pca_xp._data.local import LocalSource
-from pca_xp._data.source import Source
+from pca_xp._data.source import LocalSource, Source
 from pca_xp._data.standardization import Standardization
 from pca_xp._data.statistics import FLOAT64_ROUNDING, SufficientStatistics, merge_statistics
 from pca_xp._data.validation import validate_memory
 from pca_xp._fit.pipeline import fit_statistics
 from pca_xp._fit.planner import select_gram_kernels
 from pca_xp._model.model import Model
-from pca_xp._model.ranges import MAX_MAGNITUDES, create_range_error
+from pca_xp._model.ranges import create_range_error
 from pca_xp._solvers.operators import FormedOperator
 from pca_xp._solvers.subspace_iteration import estimate_eigenvalue_lower_bounds
 
@@ -267,7 +266,7 @@ class StatisticsAccumulator:
         if backend.describe_dtype(source.stored_dtype)[0] != "float":
             return True
         # A buffered batch must not fail later, so NaN and huge values are processed now.
-        max_magnitude = SAFE_MAGNITUDES[backend.get_bits(backend.accumulation_dtype)][1]
+        max_magnitude = LIMITS[backend.get_bits(backend.accumulation_dtype)].max_safe
         return backend.compute_magnitude_bound(source.array) < max_magnitude
 
 
@@ -282,7 +281,7 @@ def _validate_range(statistics: SufficientStatistics, options: Options | None) -
         norms = np.hypot(norms, statistics.mean_high * statistics.weight_sum**0.5)
     if options is not None and options.standardize:
         norms = norms / statistics.weight_sum**0.5 * 2
-    if not (bound := float(norms.max()) * len(norms) ** 0.5) < MAX_MAGNITUDES[bits]:
+    if not (bound := float(norms.max()) * len(norms) ** 0.5) < LIMITS[bits].max_result:
         raise create_range_error(bound, bits)
 
 

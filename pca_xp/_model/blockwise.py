@@ -13,10 +13,8 @@ from pca_xp._backends.registry import get_backend, is_array
 from pca_xp._backends.transfer import create_copier
 from pca_xp._core.slicing import split_range
 from pca_xp._data.dense import DenseSource
-from pca_xp._data.local import LocalSource
-from pca_xp._data.source import Source
+from pca_xp._data.source import LocalSource, Source
 from pca_xp._data.sparse import SparseSource
-from pca_xp._data.stored import SlicedSource
 from pca_xp._data.transferred import MAX_BLOCK_BYTES, BlockUploader, can_transfer
 
 _CPU_BLOCKS_PER_CALL = 8  # enough for every thread, and little memory
@@ -51,12 +49,12 @@ def apply_into_array(
     function: Callable[[Source], Array], source: Source, backend: Backend, out: Any
 ) -> None:
     """Write `function(source)`, computed on `backend`, into the validated `out`."""
-    if not isinstance(source, LocalSource | SlicedSource):
+    if source.is_scheduled:
         raise ValueError(
             "The scores of a Dask array are lazy, so they cannot be written into out. Call "
             "transform(X).store(out)."
         )
-    if isinstance(source, DenseSource) and source.backend.is_transformed(source.array):
+    if source.is_transformed:
         raise ValueError("X carries a derivative, which out cannot hold. Omit out, or detach X.")
     _write_blocks(function, source, backend, out.shape[-1], lambda _: out)
 
@@ -81,7 +79,6 @@ def _write_blocks(
             return function(block)
         if isinstance(block, SparseSource):
             return function(block.transfer_to(backend))
-        assert isinstance(block, DenseSource)
         uploaded = DenseSource(uploader.upload_block(block.array), backend)
         uploaded.origin = block.origin
         return function(uploaded)
@@ -133,7 +130,6 @@ def _iterate_blocks(
     if len(chunk.shape) > 2 or row_count <= step:
         yield chunk
         return
-    assert isinstance(chunk, DenseSource | SparseSource)
     for rows in split_range(row_count, step):
         block = chunk.select_rows(rows)
         block.origin = chunk.origin[0] + rows.start, 0

@@ -11,8 +11,7 @@ from pca_xp._backends.arrays import Array, Block, DType, Preprocessing, preproce
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.options import NO_WHITENING
 from pca_xp._data.dispatch import get_result_dtype, is_dask_array
-from pca_xp._data.local import LocalSource
-from pca_xp._data.source import Source
+from pca_xp._data.source import LocalSource, Source
 from pca_xp._data.validation import validate_memory
 from pca_xp._model.model import Model, compute_significance_mask
 from pca_xp._model.ranges import (

@@ -17,10 +17,8 @@ from pca_xp._backends.arrays import Array, Block, DType, Preprocessing, preproce
 from pca_xp._backends.base import Backend
 from pca_xp._core.slicing import split_range
 from pca_xp._core.tolerance import get_tolerance
-from pca_xp._data.dense import DenseSource
 from pca_xp._data.dispatch import create_source, is_row_count_known
-from pca_xp._data.local import LocalSource
-from pca_xp._data.source import Source
+from pca_xp._data.source import LocalSource, Source
 from pca_xp._data.validation import validate_weights
 from pca_xp._model.model import Model
 
@@ -158,7 +156,7 @@ def _may_contain_nan(source: Source) -> bool:
         # The minimum propagates NaN, and needs no temporary array.
         return backend.is_transformed(values) or bool(backend.xp.isnan(backend.xp.min(values)))
 
-    if isinstance(source, DenseSource):
+    if source.array is not None:
         return has_nan(source.array)
     return source.reduce_blocks(lambda block: has_nan(block.values), operator.or_)
 
@@ -168,8 +166,7 @@ def fill_missing(model: Model, source: Source) -> Source:
     if not _may_contain_nan(source):
         return source
     if model.batch_shape:
-        assert isinstance(source, DenseSource)
-        if source.backend.is_transformed(source.array):
+        if source.is_transformed:
             return source
         raise ValueError(
             "X contains NaN, but a fit with batched=True cannot impute. Fit each matrix separately."

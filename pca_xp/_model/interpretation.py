@@ -13,9 +13,8 @@ from pca_xp._backends.base import Backend
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import InvalidStateError
-from pca_xp._data.local import LocalSource
 from pca_xp._data.partition import Partition
-from pca_xp._data.source import Source
+from pca_xp._data.source import LocalSource, Source
 from pca_xp._data.validation import validate_weights
 from pca_xp._model.diagnostics import convert_for_source, map_rows
 from pca_xp._model.model import Model, compute_significance_mask

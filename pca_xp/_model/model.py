@@ -76,8 +76,17 @@ class Model:
     ) -> Self:
         """Return a model on the device of `components`."""
         rows = get_backend(components).upload_rows(vectors, components.dtype)
-        details = solver_name, report, column_statistics, max_whitening_count
-        return cls(components, *rows, vectors, weight_sum, floor, *details)  # type: ignore[call-arg]
+        return cls(
+            components=components,
+            **dict(zip(HostVectors._fields, rows, strict=True)),
+            known_host_vectors=vectors,
+            weight_sum=weight_sum,
+            floor=floor,
+            solver_name=solver_name,
+            report=report,
+            column_statistics=column_statistics,
+            max_whitening_count=max_whitening_count,
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         # Dask sends a model to its workers, which need no transforms for other devices.

@@ -6,19 +6,13 @@ import numpy as np
 
 from pca_xp._backends.arrays import DType
 from pca_xp._backends.base import Backend
-from pca_xp._core.dtype_limits import HostArray
+from pca_xp._core.dtype_limits import LIMITS, HostArray
 from pca_xp._core.errors import RangeError
 from pca_xp._core.options import Whitening
 from pca_xp._model.model import HostVectors, Model, compute_significance_mask
 
-# The limits of a dtype, less a margin for partial sums and reciprocals.
-MAX_MAGNITUDES = {32: 1e34, 64: 1e305}
-MIN_DIVISORS = {32: 1e-36, 64: 1e-305}
-# Below these, subnormal numbers have too few digits for the accuracy guarantee.
-_MIN_DEVIATIONS = {32: 1e-31, 64: 1e-311}
 _MAX_FLOAT32_SPREAD = 1e30  # of the deviations; the smallest relevant loading is its reciprocal
 _MAX_FLOAT32_MEAN = 1e8  # in deviations; two float32 terms hold no larger mean accurately
-_SQUARE_ROOT_RANGES = {32: (1e-15, 1e19), 64: (0.0, 1.3e154)}
 
 
 def compute_deviations(model: Model) -> HostArray:
@@ -34,17 +28,17 @@ def find_range_error(model: Model, bits: int) -> RangeError | None:
     largest = max(vectors.singular_values.max(), vectors.discarded_norm.max())
     with np.errstate(all="ignore"):
         largest = np.max([largest, deviations.max() * max_scale, max_scale])
-    if not largest < MAX_MAGNITUDES[bits] or (
-        bits == 32 and abs(vectors.mean_high).max() > 3.41e38
+    if not largest < LIMITS[bits].max_result or (
+        bits == 32 and abs(vectors.mean_high).max() > LIMITS[32].largest
     ):
         return create_range_error(max(largest, abs(vectors.mean_high).max()), bits)
     smallest = min(
         deviations[..., 0].min(where=vectors.singular_values[..., 0] > 0, initial=1.0), min_scale
     )
-    if smallest < _MIN_DEVIATIONS[bits]:
+    if smallest < LIMITS[bits].min_deviation:
         return create_range_error(smallest, bits)
     min_divisors = np.maximum(
-        MIN_DIVISORS[32] / min(min_scale, 1), deviations[..., :1] / _MAX_FLOAT32_SPREAD
+        LIMITS[32].min_divisor / min(min_scale, 1), deviations[..., :1] / _MAX_FLOAT32_SPREAD
     )
     is_tiny = is_significant & (deviations < min_divisors)
     return (
@@ -92,9 +86,9 @@ def promote_variance_dtype(model: Model, *, is_in_data_units: bool = False) -> M
 def select_square_dtype(backend: Backend, dtype: DType, low: float, high: float) -> DType:
     """Return `dtype`, or a wider one, for the squares of numbers from `low` to `high`."""
     for candidate in dtype, backend.accumulation_dtype:
-        min_root, max_root = _SQUARE_ROOT_RANGES[backend.get_bits(candidate)]
-        is_tiny = 0 < low < min_root and candidate != backend.accumulation_dtype
-        if high < max_root and not is_tiny:
+        limits = LIMITS[backend.get_bits(candidate)]
+        is_tiny = 0 < low < limits.min_root and candidate != backend.accumulation_dtype
+        if high < limits.max_root and not is_tiny:
             return candidate
     raise RangeError(
         f"The result contains the square of {high:.1e}, which overflows {candidate}. "

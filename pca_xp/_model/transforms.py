@@ -11,15 +11,13 @@ from pca_xp._backends.base import Backend
 from pca_xp._backends.fast_kernels import get_fast_kernels
 from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.registry import find_dense_backend
+from pca_xp._core.dtype_limits import LIMITS
 from pca_xp._core.options import Whitening
 from pca_xp._core.tolerance import get_tolerance
-from pca_xp._data.dense import DenseSource
 from pca_xp._data.dispatch import get_result_dtype
-from pca_xp._data.local import LocalSource, TransformVariants
-from pca_xp._data.source import Source
+from pca_xp._data.source import LocalSource, Source, TransformVariants
 from pca_xp._model.model import Model, compute_significance_mask
 from pca_xp._model.ranges import (
-    MAX_MAGNITUDES,
     bound_reconstruction,
     select_working_dtype,
     validate_whitening_range,
@@ -28,7 +26,6 @@ from pca_xp._model.ranges import (
 MAX_SMALL_INPUT_ELEMENTS = 1 << 16
 # A whitened score may err by this many times what the guarantee permits an unwhitened one.
 _WHITENED_ERROR_FACTOR = 30
-_MIN_FOLDED_SCALE = 1e-150
 _SPLIT_PRODUCT_ERROR = 1e-5  # relative to the length of a centered row
 
 
@@ -45,7 +42,7 @@ def select_optimizations(model: Model, whitening: Whitening) -> TransformOptimiz
         return TransformOptimizations(can_fold_mean=False, can_split=False)
     mean, _, scale, singular_values, discarded_norm, _ = model.host_vectors
     largest = singular_values[..., :1]
-    if scale is not None and scale.min() < _MIN_FOLDED_SCALE:
+    if scale is not None and scale.min() < LIMITS[64].min_root:
         return TransformOptimizations(can_fold_mean=False, can_split=False, can_fold_scale=False)
     if not largest.all():
         return TransformOptimizations(not mean.any(), can_split=False)
@@ -154,12 +151,12 @@ def _is_reconstruction_finite(
 ) -> bool:
     """Return whether that follows from the scores, which are faster to read than the result."""
     backend = scores.backend
-    if model.is_traced or not isinstance(scores, DenseSource) or backend.get_bits(dtype) < 32:
+    if model.is_traced or scores.array is None or backend.get_bits(dtype) < 32:
         return False
     if (max_score := backend.compute_max_abs_without_sync(scores.array)) is None:
         return False
     offset, gain = bound_reconstruction(model, whitening)
-    return offset + gain * max_score < MAX_MAGNITUDES[32]
+    return offset + gain * max_score < LIMITS[32].max_result
 
 
 def transform_small_input(

@@ -9,16 +9,14 @@ from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.report import Operand
 from pca_xp._data.centered import CenteredMatrix
 from pca_xp._solvers.operators import FormedOperator, OperatorTraits, compute_error_bound
-from pca_xp._solvers.problem import EigenProblem, EigenResult, Resources, get_entry
+from pca_xp._solvers.problem import EigenProblem, EigenResult, Resources, Solver, get_entry
 
 
-class DenseEigh:
+class DenseEigh(Solver):
     """The library's `eigh`, then Rayleigh–Ritz refinement of the eigenvalues that it left inexact.
 
     See Golub and Van Loan 2013, "Matrix Computations", sections 8.3 and 8.4.
     """
-
-    is_iterative = False
 
     def __init__(self, name: str, operand: Operand) -> None:
         self.name, self.operands = name, (operand,)
@@ -86,7 +84,7 @@ def _find_unresolved_range(
     return slice(first, int(np.count_nonzero(is_included, axis=-1).max()))
 
 
-class Svd:
+class Svd(Solver):
     """Tall-skinny QR by blocks, then an SVD of the triangular factor, in float64.
 
     It never forms a Gram matrix, so it is slow and serves as the last fallback. Without rows it
@@ -95,7 +93,6 @@ class Svd:
     """
 
     name = "full"
-    is_iterative = False
 
     def __init__(self, operand: Operand) -> None:
         self.operands = (operand,)
@@ -112,9 +109,9 @@ class Svd:
         count = problem.select_component_count(eigenvalues, eigenvalues.sum(axis=-1))
         no_error = np.zeros(matrix.batch_shape)
         return EigenResult(
-            eigenvalues[..., :count],
-            eigenvectors[..., :count, :],
-            eigenvalues[..., count : matrix.rank_bound].sum(axis=-1),
-            no_error,
-            no_error,
+            eigenvalues=eigenvalues[..., :count],
+            eigenvectors=eigenvectors[..., :count, :],
+            discarded_sum_of_squares=eigenvalues[..., count : matrix.rank_bound].sum(axis=-1),
+            error_bound=no_error,
+            last_error_bound=no_error,
         )

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from pca_xp._backends.numpy import NUMPY_BACKEND
-from pca_xp._core.dtype_limits import EPSILON, HostArray
+from pca_xp._core.dtype_limits import LIMITS, HostArray
 from pca_xp._core.errors import SolverError
 from pca_xp._core.report import Operand
 from pca_xp._data.centered import CenteredMatrix
 from pca_xp._data.standardization import Standardization
 from pca_xp._solvers.basis import sample_orthonormal_rows
 from pca_xp._solvers.operators import OperatorTraits
-from pca_xp._solvers.problem import EigenProblem, EigenResult, Resources, get_entry
+from pca_xp._solvers.problem import EigenProblem, EigenResult, Resources, Solver, get_entry
 
 # Of the column norms. Below it, squares (in float64) or loadings (in float32) underflow.
 _MIN_NORM_RATIOS = {32: 1e-28, 64: 1e-140}
@@ -33,12 +33,12 @@ class _Decomposition(NamedTuple):
     accurate_count: int | None
 
 
-class GradedSvd:
+class GradedSvd(Solver):
     """The pipeline runs it after another solver, where `is_graded` holds for that one's result."""
 
     name = "full"
-    operands: tuple[Operand, ...] = ("covariance", "data")
-    is_iterative = False
+    operands = "covariance", "data"
+    resolves_each_column = True
 
     def estimate_resources(self, operator: OperatorTraits, problem: EigenProblem) -> Resources:
         size = operator.size
@@ -63,17 +63,21 @@ class GradedSvd:
         for index in np.ndindex(batch_shape):
             factor = _compute_cholesky_factor(factors[index]) if is_formed else factors[index]
             parts.append(_decompose_factor(factor, norms[index], is_constant[index], problem))
-        eigenvalues, vectors, is_significant = (
-            np.reshape(arrays, (*batch_shape, *arrays[0].shape))
-            for arrays in list(zip(*parts, strict=True))[:3]
-        )
-        eigenvalues, no_error = eigenvalues**2, np.zeros(batch_shape)
+
+        def stack_parts(name: str) -> HostArray:
+            arrays = [getattr(part, name) for part in parts]
+            return np.reshape(arrays, (*batch_shape, *arrays[0].shape))
+
+        eigenvalues, no_error = stack_parts("singular_values") ** 2, np.zeros(batch_shape)
+        vectors, is_significant = stack_parts("vectors"), stack_parts("is_significant")
         count = problem.select_component_count(eigenvalues, eigenvalues.sum(axis=-1))
         limits = (part.accurate_count for part in parts if part.accurate_count is not None)
         return EigenResult(
-            eigenvalues[..., :count],
-            matrix.backend.from_host(vectors[..., :count, :], matrix.dtype),
-            *(eigenvalues[..., count:].sum(axis=-1), no_error, no_error),
+            eigenvalues=eigenvalues[..., :count],
+            eigenvectors=matrix.backend.from_host(vectors[..., :count, :], matrix.dtype),
+            discarded_sum_of_squares=eigenvalues[..., count:].sum(axis=-1),
+            error_bound=no_error,
+            last_error_bound=no_error,
             significance_mask=is_significant[..., :count].astype(np.float64),
             max_whitening_count=min(limits, default=None),
         )
@@ -95,7 +99,7 @@ def is_graded(
     count = max(min(result.eigenvalues.shape[-1], standardization.rank_bound), 1)
     largest, smallest = get_entry(result.eigenvalues, 0), get_entry(result.eigenvalues, count - 1)
     if result.eigenvalues.ndim == 1 and smallest > 1e-4 * largest:  # a sufficient, cheap test
-        rounding = standardization.scale_row(statistics.mean_high * statistics.resolutions)
+        rounding = standardization.scale_row(statistics.mean_high * statistics.constant_thresholds)
         if smallest > 8 * statistics.weight_sum * np.add.reduce(rounding * rounding):
             return False
     norms = _compute_norms(standardization)
@@ -130,7 +134,7 @@ def _compute_cholesky_factor(matrix: HostArray) -> HostArray:
     """Return F with FᵀF = `matrix`, which is semidefinite with a diagonal of ones and zeros."""
     from scipy.linalg.lapack import dpstrf
 
-    factor, pivots, rank, _ = dpstrf(matrix, tol=8 * EPSILON[64])
+    factor, pivots, rank, _ = dpstrf(matrix, tol=8 * LIMITS[64].eps)
     return np.triu(factor[:rank])[:, np.argsort(pivots)]
 
 

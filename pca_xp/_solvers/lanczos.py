@@ -18,13 +18,13 @@ from pca_xp._solvers.convergence import (
     estimate_component_count,
 )
 from pca_xp._solvers.operators import OperatorTraits, SymmetricOperator, create_operator
-from pca_xp._solvers.problem import Abort, EigenProblem, EigenResult, Resources
+from pca_xp._solvers.problem import Abort, EigenProblem, EigenResult, Resources, Solver
 
 MAX_ITERATIONS = 5000
 _CALLS_PER_STEP = 40
 
 
-class BlockLanczos:
+class BlockLanczos(Solver):
     """A Krylov iteration that stops when the residuals meet the tolerance.
 
     It needs the fewest products, but reads from the device in each step. See Golub and Underwood
@@ -144,12 +144,10 @@ def run_block_lanczos(
             count = problem.select_component_count(values, operator.trace)
             if count + block_size <= basis.size:
                 requested = coordinates[..., :count, :]
+                norms = basis.compute_residual_norms(requested)
+                gaps = _estimate_gaps(values, count, block_size)
                 ratio = compute_max_residual_ratio(
-                    *(operator, problem, values[..., :count]),
-                    *(
-                        basis.compute_residual_norms(requested),
-                        _estimate_gaps(values, count, block_size),
-                    ),
+                    operator, problem, values[..., :count], norms, gaps
                 )
                 if ratio <= 1 and basis.size >= 3 * block_size:
                     error_bound = compute_ritz_error_bound(operator, values)

@@ -1,7 +1,8 @@
 """The interface of a solver: what it is asked for, and what it returns."""
 
+import abc
 import math
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from pca_xp._solvers.operators import OperatorTraits
 
 # The number of components that an iteration starts with when a variance ratio is requested.
 INITIAL_RATIO_COMPONENT_COUNT = 16
+
+
+type Remedy = Literal["next_solver", "float64_products", "float64_result", "graded_solver"]
 
 
 class EigenProblem(NamedTuple):
@@ -112,6 +116,7 @@ class Abort(NamedTuple):
     outcome: Outcome
     message: str
     iteration_count: int = 0
+    remedy: Remedy = "next_solver"
 
 
 def get_entry(vectors: HostArray, index: int) -> Any:
@@ -127,27 +132,23 @@ class Resources(NamedTuple):
     eigh_size: int = 0  # of the largest `eigh`, or of one whose workspace is as large
 
 
-class Solver(Protocol):
+class Solver(abc.ABC):
     """A method for the leading eigenpairs of XᵀX.
 
     The pipeline handles wide data, refinement, precision promotion and fallbacks for every solver.
     """
 
-    @property
-    def name(self) -> str:
-        """The value of `svd_solver` that selects it."""
+    name: str  # the value of `svd_solver` that selects it
+    operands: tuple[Operand, ...]  # what it can work on; the planner chooses the cheapest
+    is_iterative = False  # if so, it aborts at `problem.budget_seconds`, and another must follow it
+    has_float64_vectors = False  # whether only its products with the data use float32
+    resolves_each_column = False  # to its own scale; it then never transposes the data
 
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        """What it can work on. The planner chooses the cheapest."""
-
-    @property
-    def is_iterative(self) -> bool:
-        """Whether it aborts at `problem.budget_seconds`, so that another solver must follow it."""
-
+    @abc.abstractmethod
     def estimate_resources(self, operator: OperatorTraits, problem: EigenProblem) -> Resources:
         """Estimate a solve for a spectrum that decays as that of real data does."""
 
+    @abc.abstractmethod
     def solve(
         self, matrix: CenteredMatrix, operand: Operand, problem: EigenProblem
     ) -> EigenResult | Abort:

@@ -33,7 +33,7 @@ def solve_and_refine(
     if matrix.can_promote:
         # The root of float64's eps is below float32's floor, so one solve in float64 suffices.
         message = "The rounding of the products exceeds the tolerance of the smallest component."
-        return Abort("insufficient_precision", message, result.iteration_count)
+        return Abort("insufficient_precision", message, result.iteration_count, "float64_products")
     if matrix.batch_shape:
         message = "The matrices of the batch require different deflations."
         return Abort("rank_deficient", message, result.iteration_count)
@@ -56,12 +56,14 @@ def solve_and_refine(
         return remainder._replace(iteration_count=iteration_count)
     remaining_vectors = subspace.embed_coordinates(remainder.eigenvectors)
     return EigenResult(
-        np.concatenate([locked_values, np.minimum(remainder.eigenvalues, locked_values[-1])]),
-        matrix.backend.xp.concat([locked_vectors, remaining_vectors]),
-        remainder.discarded_sum_of_squares,
-        result.error_bound,
-        remainder.last_error_bound,
-        iteration_count,
+        eigenvalues=np.concatenate(
+            [locked_values, np.minimum(remainder.eigenvalues, locked_values[-1])]
+        ),
+        eigenvectors=matrix.backend.xp.concat([locked_vectors, remaining_vectors]),
+        discarded_sum_of_squares=remainder.discarded_sum_of_squares,
+        error_bound=result.error_bound,
+        last_error_bound=remainder.last_error_bound,
+        iteration_count=iteration_count,
     )
 
 

@@ -21,7 +21,7 @@ from pca_xp._solvers.convergence import (
     estimate_component_count,
 )
 from pca_xp._solvers.operators import OperatorTraits, SymmetricOperator, create_operator
-from pca_xp._solvers.problem import Abort, EigenProblem, EigenResult, Resources
+from pca_xp._solvers.problem import Abort, EigenProblem, EigenResult, Resources, Solver
 
 MAX_ITERATIONS = 2000
 _WORKSPACE_BLOCK_COUNT = 12
@@ -33,7 +33,7 @@ _INITIAL_RELATIVE_RESIDUAL = 2.0
 _RESIDUAL_MARGIN = 10  # one more degree is cheaper than one more round
 
 
-class SubspaceIteration:
+class SubspaceIteration(Solver):
     """Rounds of a polynomial filter on one block of vectors, each ending in a Rayleigh–Ritz step.
 
     The degrees of a round are fixed before it starts, so it needs no read from the device. Where
@@ -43,8 +43,8 @@ class SubspaceIteration:
     """
 
     name = "subspace_iteration"
-    operands: tuple[Operand, ...] = ("covariance", "gram", "data")
-    is_iterative = True
+    operands = "covariance", "gram", "data"
+    is_iterative = has_float64_vectors = True
 
     def estimate_resources(self, operator: OperatorTraits, problem: EigenProblem) -> Resources:
         seconds, block_size = _select_block_size(operator, problem, problem.initial_component_count)

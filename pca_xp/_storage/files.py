@@ -11,7 +11,6 @@ import numpy as np
 from pca_xp._backends.base import Backend
 from pca_xp._core.atomic_write import PathLike, write_atomically
 from pca_xp._core.dtype_limits import HostArray
-from pca_xp._core.report import FitReport
 from pca_xp._data.frames import FeatureNames, NonStringLabel
 from pca_xp._fit.planner import create_options
 from pca_xp._fit.state import FitState
@@ -187,7 +186,11 @@ def _decode_model(tensors: Tensors, details: dict[str, Any]) -> Model:
     return Model.create(
         components,
         decode_model_vectors(tensors),
-        np.reshape(weight_sum, (*batch_shape, 1)) if isinstance(weight_sum, list) else weight_sum,
-        *(details["floor"], details["route"], FitReport()),
-        *(decode_column_statistics(tensors), details.get("max_whitening_count")),
+        weight_sum=np.reshape(weight_sum, (*batch_shape, 1))
+        if isinstance(weight_sum, list)
+        else weight_sum,
+        floor=details["floor"],
+        solver_name=details["route"],
+        column_statistics=decode_column_statistics(tensors),
+        max_whitening_count=details.get("max_whitening_count"),
     )

@@ -38,7 +38,6 @@ _VECTOR_KEYS = {
     "stream_offset": "mean_low",
     "stream_squares": "sums_of_squares",
     "stream_unit": "scale_factors",
-    "stream_resolution": "resolutions",
 }
 
 _COLUMN_STATISTICS_KEYS = {
@@ -52,7 +51,6 @@ _STATISTICS_KEYS = {
     "squares": "sums_of_squares",
     "scatter": "scatter_matrix",
     "unit": "scale_factors",
-    "resolution": "resolutions",
 }
 _OPTION_KEYS = {
     key: key
@@ -139,12 +137,17 @@ def encode_statistics(statistics: SufficientStatistics) -> State:
     statistics = statistics.move_scatter_matrix(statistics.backend)  # off the `device` of a stream
     prototype = statistics.backend.zeros((0,), statistics.dtype)
     factor = compute_triangular_factor(statistics)
-    return {**_encode_fields(statistics, _STATISTICS_KEYS), "factor": factor, "like": prototype}
+    return {
+        **_encode_fields(statistics, _STATISTICS_KEYS),
+        "resolution": _encode_resolution(statistics),
+        "factor": factor,
+        "like": prototype,
+    }
 
 
 def decode_statistics(state: State) -> SufficientStatistics:
     backend = get_backend(state["like"])
-    fields = _decode_fields(state, _STATISTICS_KEYS)
+    fields = _decode_fields(state, _STATISTICS_KEYS) | _decode_resolution(state["resolution"])
     bits, factor = backend.get_bits(state["like"].dtype), state.get("factor")  # which 0.2.0 lacks
     return certify_scatter_matrix(
         SufficientStatistics(backend=backend, bits=bits, factor=factor, **fields)
@@ -198,9 +201,14 @@ def _decode_model(state: State) -> Model:
     attempts = (SolverAttempt(**_decode_fields(a, _ATTEMPT_KEYS)) for a in state["attempts"])
     components: Array = state["components"]
     return Model.create(
-        *(components, decode_model_vectors(state["vectors"]), state["n_samples"], state["floor"]),
-        *(state["solver"], FitReport(tuple(attempts), tuple(state["kernel_failures"]))),
-        *(decode_column_statistics(state["vectors"]), state["max_whitening_count"]),
+        components,
+        decode_model_vectors(state["vectors"]),
+        weight_sum=state["n_samples"],
+        floor=state["floor"],
+        solver_name=state["solver"],
+        report=FitReport(tuple(attempts), tuple(state["kernel_failures"])),
+        column_statistics=decode_column_statistics(state["vectors"]),
+        max_whitening_count=state["max_whitening_count"],
     )
 
 
@@ -221,6 +229,14 @@ def _decode_accumulator(state: State) -> StatisticsAccumulator:
     )
 
 
+def _encode_resolution(statistics: SufficientStatistics) -> HostArray:
+    return np.where(statistics.is_integer, -1, 1) * statistics.constant_thresholds
+
+
+def _decode_resolution(resolution: HostArray | float) -> State:
+    return {"constant_thresholds": abs(resolution), "is_integer": resolution < 0}
+
+
 def _encode_fields(value: object, keys: Mapping[str, str]) -> State:
     return {key: getattr(value, field) for key, field in keys.items()}
 
@@ -229,7 +245,13 @@ def _decode_fields(state: Mapping[str, Any], keys: Mapping[str, str]) -> State:
     return {field: state[key] for key, field in keys.items()}
 
 
-STREAM_KEYS = (*_VECTOR_KEYS, "stream_scatter", "stream_counts", "stream_error")
+STREAM_KEYS = (
+    *_VECTOR_KEYS,
+    "stream_resolution",
+    "stream_scatter",
+    "stream_counts",
+    "stream_error",
+)
 _FACTOR_STATUS = 2  # the last entry of "stream_error" if "stream_scatter" is a triangular factor
 
 
@@ -239,6 +261,7 @@ def encode_stream(accumulator: StatisticsAccumulator) -> dict[str, HostArray]:
     statistics, budget = flushed.get_statistics(), flushed.error_budget
     size, factor = statistics.feature_count, compute_triangular_factor(statistics)
     vectors = {key: getattr(statistics, field) for key, field in _VECTOR_KEYS.items()}
+    vectors["stream_resolution"] = _encode_resolution(statistics)
     # One tensor holds either, so that the keys and the shapes do not depend on the data.
     stored, matrix = np.zeros((size, size)), statistics.scatter_matrix if factor is None else factor
     if matrix is not None:
@@ -262,11 +285,14 @@ def decode_stream(
             raise ValueError(f"{key} is not a finite float64 tensor")
     weight_sum, row_count, bits = tensors["stream_counts"].tolist()
     size = tensors["stream_shift"].size
-    shapes = dict.fromkeys(_VECTOR_KEYS, (size,)) | {"stream_scatter": (size, size)}
+    shapes = dict.fromkeys((*_VECTOR_KEYS, "stream_resolution"), (size,)) | {
+        "stream_scatter": (size, size)
+    }
     for key, shape in shapes.items():
         if tensors[key].shape != shape:
             raise ValueError(f"{key} has the shape {tensors[key].shape}, not {shape}")
     vectors = {field: tensors[key].copy() for key, field in _VECTOR_KEYS.items()}
+    vectors |= _decode_resolution(tensors["stream_resolution"])
     owner = backend if backend.supports_float64 else NUMPY_BACKEND
     error_bound, count, max_error, status = tensors["stream_error"].tolist()
     with owner.enforce_full_precision():

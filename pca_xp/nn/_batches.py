@@ -73,7 +73,7 @@ def open_rows(batch: Batch, dim: int, feature_count: int, *, is_stream: bool) ->
     if mask is None:
         yield Rows(source, names, weights)
         return
-    if not isinstance(source, DenseSource):
+    if source.array is None:
         raise ValueError("mask requires dense input. Select the rows, or pass sample_weight.")
     backend, indices = source.backend, _find_kept_rows(_flatten_samples(mask, "mask", sample_shape))
     weights = None if weights is None else weights[indices.to(weights.device)]

@@ -14,7 +14,7 @@ from pca_xp._backends.registry import find_dense_backend, get_backend
 from pca_xp._backends.torch_autograd import is_plain_tensor
 from pca_xp._core.options import Whitening
 from pca_xp._data.dense import DenseSource
-from pca_xp._data.local import TransformVariants
+from pca_xp._data.source import TransformVariants
 from pca_xp._model.diagnostics import subtract_reconstruction
 from pca_xp._model.transforms import apply_to_few_rows, fold_mean_into_bias, select_optimizations
 from pca_xp.nn._buffers import TRANSFORM_KEYS, decode_buffers, divides_by_scale

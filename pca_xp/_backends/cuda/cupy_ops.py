@@ -50,7 +50,7 @@ class CuPyHalfOps:
     ) -> tuple[Array, Array]:
         terms: dict[int, Array] = {}
         if preprocessing is not None:
-            candidates = *preprocessing.select_columns(block.columns)[:3], block.sqrt_weights
+            candidates = *preprocessing.select_columns(block.columns).rows, block.sqrt_weights
             terms = {i: term for i, term in enumerate(candidates) if term is not None}
         row_count, column_count = block.values.shape
         shape = round_up(row_count, ALIGNMENT), round_up(column_count, ALIGNMENT)

@@ -193,7 +193,9 @@ def _get_padded_shape(block: Block, column_tile: int) -> tuple[int, int]:
 
 
 def _list_block_arguments(block: Block, preprocessing: Preprocessing | None) -> tuple[Any, ...]:
-    rows = (None,) * 3 if preprocessing is None else preprocessing.select_columns(block.columns)[:3]
+    rows = (
+        (None,) * 3 if preprocessing is None else preprocessing.select_columns(block.columns).rows
+    )
     terms = (None if term is None else term.contiguous() for term in (*rows, block.sqrt_weights))
     return block.values, *terms, *block.values.shape, *block.values.stride()
 
