@@ -38,11 +38,22 @@ def check_types(session):
 
 @nox.session(name="tests")
 def run_tests(session):
-    """The tests, the examples in the docs, and the benchmarks at toy sizes."""
+    """The tests, the docs' examples, the benchmarks at toy sizes, and scikit-learn's suite."""
     install_group(session, "test", "-e", ".[cli]")
     session.run(
         "pytest", "-n", "auto", "--dist", "worksteal", *session.posargs, env=TEST_ENVIRONMENT
     )
+    if not session.posargs:
+        run_sklearn_tests(session)
+
+
+def run_sklearn_tests(session):
+    """The installed scikit-learn's own tests of its two classes, against ours."""
+    modules = [f"sklearn.decomposition.tests.test_{name}" for name in ("pca", "incremental_pca")]
+    options = f"-q -n auto -c {os.devnull} -p no:cacheprovider -p tests.sklearn_plugin".split()
+    environment = {**TEST_ENVIRONMENT, "SCIPY_ARRAY_API": "1", "PYTHONPATH": str(Path.cwd())}
+    with session.chdir(session.create_tmp()):
+        session.run("pytest", *options, "--disable-warnings", "--pyargs", *modules, env=environment)
 
 
 @nox.session(name="tests-3.14", python="3.14")
@@ -52,28 +63,6 @@ def run_python_314_tests(session):
     session.install(*packages, "-e", ".")
     paths = "tests/test_nn.py", "tests/test_traced_layer.py", "tests/sources"
     session.run("pytest", "-q", "-k", "hdf5 or onnx", *paths, env=TEST_ENVIRONMENT)
-
-
-@nox.session(name="sklearn")
-def run_sklearn_tests(session):
-    """The installed scikit-learn's own tests of its two classes, against ours."""
-    packages = "pytest", "scikit-learn", "array-api-strict", "pandas", "narwhals", "torch"
-    session.install(*packages, "-e", ".")
-    modules = [f"sklearn.decomposition.tests.test_{name}" for name in ("pca", "incremental_pca")]
-    environment = {**TEST_ENVIRONMENT, "SCIPY_ARRAY_API": "1", "PYTHONPATH": str(Path.cwd())}
-    with session.chdir(session.create_tmp()):
-        options = (
-            "-q",
-            "--tb=no",
-            "-rf",
-            "-c",
-            os.devnull,
-            "-p",
-            "no:cacheprovider",
-            "-p",
-            "tests.sklearn_plugin",
-        )
-        session.run("pytest", *options, "--pyargs", *modules, *session.posargs, env=environment)
 
 
 @nox.session(name="bench")

@@ -7,14 +7,10 @@ import signal
 import pytest
 
 from pca_xp._backends import cost_model
-from pca_xp._backends.numpy import NUMPY_BACKEND
 from tests.support.libraries import FAST_KERNEL_LIBRARIES, GPU_LIBRARIES, LIBRARIES, open_library
 
 # Compiling takes most of the time of the JAX tests.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-# Plans must not depend on the machine that runs the tests.
-cost_model.select_cpu_cost_model = lambda: cost_model.CPU
-NUMPY_BACKEND.cost_model = cost_model.CPU
 
 LIBRARY_FIXTURES = "xp", "torch_xp", "sparse_xp", "fast_xp"
 
@@ -25,6 +21,19 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail, instead of skipping, the cases that need CuPy or PyTorch on a GPU",
     )
+
+
+def pytest_collection_modifyitems(items):
+    """Keep one shape of each test for JAX, which compiles every operation for each shape."""
+    first_shapes = {}
+
+    def is_kept(item):
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        if "shape" not in parameters or parameters.get("xp") != "jax":
+            return True
+        return first_shapes.setdefault(item.function, parameters["shape"]) == parameters["shape"]
+
+    items[:] = filter(is_kept, items)
 
 
 def open_or_skip(config, name):
@@ -73,6 +82,16 @@ def fast_xp(request):
 @pytest.fixture(params=["float32", "float64"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def apply_reference_costs(request, monkeypatch):
+    """Give a test with the marker `reference_costs` the same plans on every processor."""
+    if request.node.get_closest_marker("reference_costs"):
+        parameters = getattr(getattr(request.node, "callspec", None), "params", {})
+        for name in {"numpy", "torch", parameters.get("xp")} & {"numpy", "torch", "jax", "strict"}:
+            backend = open_or_skip(request.config, name).backend
+            monkeypatch.setattr(backend, "cost_model", cost_model.CPU)
 
 
 @pytest.fixture

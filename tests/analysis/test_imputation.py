@@ -181,6 +181,7 @@ def test_weights_count_repetitions():
     assert_allclose(weighted.impute_missing(INCOMPLETE), repeated.impute_missing(INCOMPLETE), 1e-6)
 
 
+@pytest.mark.reference_costs
 def test_complete_data_give_ordinary_fit():
     pca, ordinary = create_estimator(None).fit(ARRESTS), PCA(standardize=True).fit(ARRESTS)
     assert_array_equal(pca.components_, ordinary.components_)
@@ -192,6 +193,7 @@ def test_complete_data_give_ordinary_fit():
     assert_allclose(pca.impute_missing(ARRESTS * [np.nan, 1, 1, 1])[:, 0], predictions)
 
 
+@pytest.mark.reference_costs
 def test_report_gives_iteration_count():
     pca = create_estimator().fit(INCOMPLETE)
     first, *_, last = pca.fit_report_.attempts

@@ -43,11 +43,11 @@ def test_fit_keeps_the_guarantee_without_promotion(fast_xp, shape, solver, optio
 @pytest.mark.parametrize("count", [2, None])
 @pytest.mark.parametrize("name", HARD)
 def test_hard_inputs_keep_the_guarantee(fast_xp, name, count, standardize):
-    given = fast_xp.asarray(HARD[name])
-    pca = PCA(count, standardize=standardize).fit(given)
+    x_backend = fast_xp.asarray(HARD[name])
+    pca = PCA(count, standardize=standardize).fit(x_backend)
     is_float32 = to_numpy(pca.components_).dtype == np.float32
     assert (get_kernel_names(pca)[0] == fast_xp.kernel_name) == is_float32
-    assert_accuracy_guarantee(pca, HARD[name], given)
+    assert_accuracy_guarantee(pca, HARD[name], x_backend)
 
 
 @pytest.mark.parametrize("solver", ["auto", "randomized"])
@@ -63,14 +63,14 @@ def test_wide_hard_inputs_keep_the_guarantee(fast_xp, name, solver):
 def test_half_precision_input_keeps_the_guarantee(fast_xp, half):
     rounded = torch.tensor(X * 300).to(getattr(torch, half))
     if fast_xp.name == "cupy":
-        given = fast_xp.asarray(
+        x_backend = fast_xp.asarray(
             to_numpy(rounded).astype(getattr(pytest.importorskip("ml_dtypes"), half, half))
         )
     else:
-        given = rounded.to(fast_xp.backend.device)
-    pca, x = PCA(5).fit(given), to_numpy(rounded)
+        x_backend = rounded.to(fast_xp.backend.device)
+    pca, x = PCA(5).fit(x_backend), to_numpy(rounded)
     assert get_kernel_names(pca) == [fast_xp.kernel_name]
-    assert pca.transform(given).dtype == given.dtype
+    assert pca.transform(x_backend).dtype == x_backend.dtype
     assert_accuracy_guarantee(pca, x, fast_xp.asarray(x))
 
 
@@ -196,23 +196,23 @@ def test_the_layer_uses_the_fast_kernels_and_stays_differentiable(fast_xp, offse
     if fast_xp.name == "cupy":
         pytest.skip("the layer takes tensors")
     x = X + np.float32(offset)
-    given, expected = fast_xp.asarray(x), PCA(5, **options).fit(x.astype("f8"))
-    for data in given, given.split(100):
+    x_backend, expected = fast_xp.asarray(x), PCA(5, **options).fit(x.astype("f8"))
+    for data in x_backend, x_backend.split(100):
         layer = pca_xp.nn.PCA(40, 5, **options).fit(data)
         assert get_kernel_names(layer) == [fast_xp.kernel_name]
-        np.testing.assert_allclose(to_numpy(layer(given)), expected.transform(x), atol=3e-4)
+        np.testing.assert_allclose(to_numpy(layer(x_backend)), expected.transform(x), atol=3e-4)
     restored = expected.inverse_transform(expected.transform(x))
-    np.testing.assert_allclose(to_numpy(layer.inverse(layer(given))), restored, 2e-7, 3e-4)
-    layer(given.requires_grad_()).sum().backward()
-    torch.testing.assert_close(given.grad[0], layer.to_linear().weight.sum(0).detach().float())
+    np.testing.assert_allclose(to_numpy(layer.inverse(layer(x_backend))), restored, 2e-7, 3e-4)
+    layer(x_backend.requires_grad_()).sum().backward()
+    torch.testing.assert_close(x_backend.grad[0], layer.to_linear().weight.sum(0).detach().float())
 
 
 def test_whitening_of_small_components_avoids_16_bit_products(fast_xp):
-    given = fast_xp.asarray(STEEP)
-    pca = PCA(25, whiten=True).fit(given)
+    x_backend = fast_xp.asarray(STEEP)
+    pca = PCA(25, whiten=True).fit(x_backend)
     components, deviations = to_numpy(pca.components_), to_numpy(pca.explained_variance_) ** 0.5
     expected = (STEEP - STEEP.mean(0, dtype="f8")) @ components.T / deviations
-    np.testing.assert_allclose(to_numpy(pca.transform(given)), expected, atol=2e-3)
+    np.testing.assert_allclose(to_numpy(pca.transform(x_backend)), expected, atol=2e-3)
 
 
 @pytest.mark.parametrize(("run_length", "is_accurate"), [(None, True), (131_072, False)])

@@ -69,8 +69,8 @@ def float32_only_asarray(request, monkeypatch):
 @pytest.mark.parametrize("shape", [(300, 60), (60, 300)])
 def test_fit_keeps_the_guarantee_without_float64(float32_only_asarray, shape, solver):
     x = make_matrix_with_spectrum(*shape, STEEP, offset=0.01, dtype="f4")
-    given = float32_only_asarray(x)
-    assert_accuracy_guarantee(PCA(30, svd_solver=solver).fit(given), x, given)
+    x_backend = float32_only_asarray(x)
+    assert_accuracy_guarantee(PCA(30, svd_solver=solver).fit(x_backend), x, x_backend)
 
 
 def test_a_stream_keeps_the_guarantee_without_float64(float32_only_asarray):
@@ -88,8 +88,8 @@ def test_cupy_works_on_the_device_of_the_array(xp):
 
     x, last = make_matrix_with_spectrum(300, 20), cupy.cuda.runtime.getDeviceCount() - 1
     with cupy.cuda.Device(last):
-        given = cupy.asarray(x)
+        x_backend = cupy.asarray(x)
     with cupy.cuda.Device(0):
-        pca = PCA(3).fit(given)
-        assert pca.transform(given).device.id == pca.mean_.device.id == last
+        pca = PCA(3).fit(x_backend)
+        assert pca.transform(x_backend).device.id == pca.mean_.device.id == last
     assert_accuracy_guarantee(pca, x)

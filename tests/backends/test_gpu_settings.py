@@ -35,32 +35,32 @@ def cuda_xp(request, require_library):
 
 
 def test_float16_accumulation_disables_kernels_only_while_it_is_set(tensor_xp):
-    given = tensor_xp.asarray(X)
+    x_backend = tensor_xp.asarray(X)
     torch.backends.cuda.matmul.allow_fp16_accumulation = True
     try:
-        pca = PCA(3).fit(given)
-        assert_accuracy_guarantee(pca, X, given)
+        pca = PCA(3).fit(x_backend)
+        assert_accuracy_guarantee(pca, X, x_backend)
     finally:
         torch.backends.cuda.matmul.allow_fp16_accumulation = False
     assert pca.fit_report_.attempts[-1].kernels != "split"
-    report = PCA(3).fit(given).fit_report_
+    report = PCA(3).fit(x_backend).fit_report_
     assert (report.attempts[-1].kernels, report.kernel_failures) == (tensor_xp.kernel_name, ())
 
 
 def test_a_negative_view_has_its_own_sign(tensor_xp):
-    given = torch.complex(*[tensor_xp.asarray(-X)] * 2).conj().imag
-    assert given.is_neg()
-    pca = PCA(3).fit(given)
+    x_backend = torch.complex(*[tensor_xp.asarray(-X)] * 2).conj().imag
+    assert x_backend.is_neg()
+    pca = PCA(3).fit(x_backend)
     assert_allclose(to_numpy(pca.mean_), X.mean(0), atol=1e-5)
-    assert_accuracy_guarantee(pca, X, given)
+    assert_accuracy_guarantee(pca, X, x_backend)
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_float8_input_keeps_the_guarantee(tensor_xp, dtype):
-    given = tensor_xp.asarray(X).to(dtype)
-    pca = PCA(3).fit(given)
+    x_backend = tensor_xp.asarray(X).to(dtype)
+    pca = PCA(3).fit(x_backend)
     assert pca.fit_report_.kernel_failures == ()
-    assert_accuracy_guarantee(pca, to_numpy(given.float()), given.float())
+    assert_accuracy_guarantee(pca, to_numpy(x_backend.float()), x_backend.float())
 
 
 def test_a_sparse_fit_is_repeatable_in_deterministic_mode(torch_xp):
@@ -103,26 +103,30 @@ accuracy.assert_accuracy_guarantee(PCA(20, svd_solver="randomized").fit(given), 
 
 
 def test_a_cached_transform_is_ready_for_another_stream(cuda_xp):
-    given = cuda_xp.asarray(X)
-    expected = PCA(5, whiten=True).fit_transform(given)
-    pca, first, second = PCA(5, whiten=True).fit(given), torch.cuda.Stream(), torch.cuda.Stream()
+    x_backend = cuda_xp.asarray(X)
+    expected = PCA(5, whiten=True).fit_transform(x_backend)
+    pca, first, second = (
+        PCA(5, whiten=True).fit(x_backend),
+        torch.cuda.Stream(),
+        torch.cuda.Stream(),
+    )
     torch.cuda.synchronize()
     with torch.cuda.stream(first):
         torch.cuda._sleep(200_000_000)
-        pca.transform(given)
+        pca.transform(x_backend)
     with torch.cuda.stream(second):
-        scores = pca.transform(given)
+        scores = pca.transform(x_backend)
     torch.cuda.synchronize()
     torch.testing.assert_close(scores, expected)
 
 
 def test_a_first_transform_during_a_capture_caches_nothing(cuda_xp):
-    given = cuda_xp.asarray(X)
-    expected = PCA(5, whiten=True).fit_transform(given)
-    pca, graph = PCA(5, whiten=True).fit(given), torch.cuda.CUDAGraph()
+    x_backend = cuda_xp.asarray(X)
+    expected = PCA(5, whiten=True).fit_transform(x_backend)
+    pca, graph = PCA(5, whiten=True).fit(x_backend), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        captured = pca.transform(given)
-    torch.testing.assert_close(pca.transform(given), expected)
+        captured = pca.transform(x_backend)
+    torch.testing.assert_close(pca.transform(x_backend), expected)
     graph.replay()
     torch.testing.assert_close(captured, expected)
 
@@ -133,15 +137,15 @@ def test_a_fit_works_on_a_side_stream(fast_xp):
     is_cupy = fast_xp.name == "cupy"
     cuda = sys.modules["cupy"].cuda if is_cupy else torch.cuda
     with cuda.Stream(non_blocking=True) if is_cupy else cuda.stream(cuda.Stream()):
-        given = fast_xp.asarray(X)
-        assert_accuracy_guarantee(PCA(3).fit(given), X, given)
+        x_backend = fast_xp.asarray(X)
+        assert_accuracy_guarantee(PCA(3).fit(x_backend), X, x_backend)
 
 
 def test_negative_strides_keep_the_guarantee(fast_xp):
     if fast_xp.name != "cupy":
         pytest.skip("a tensor has none")
-    given = fast_xp.asarray(X)[::-1, ::-1]
-    assert_accuracy_guarantee(PCA(3).fit(given), X[::-1, ::-1], given)
+    x_backend = fast_xp.asarray(X)[::-1, ::-1]
+    assert_accuracy_guarantee(PCA(3).fit(x_backend), X[::-1, ::-1], x_backend)
 
 
 def test_a_large_batch_needs_less_than_2_gb(cuda_xp):
@@ -171,9 +175,9 @@ def test_an_error_of_the_solver_library_selects_the_next_solver(library):
 
 
 def test_a_small_forward_pass_follows_the_settings_of_each_call(torch_xp):
-    given = torch_xp.asarray(X[:4])
+    x_backend = torch_xp.asarray(X[:4])
     pca = PCA(5).fit(torch_xp.asarray(X))
     for function in pca.transform, pca_xp.nn.PCA.from_estimator(pca):
-        expected = function(given)
-        with torch.autocast(given.device.type, torch.bfloat16):
-            torch.testing.assert_close(function(given), expected)
+        expected = function(x_backend)
+        with torch.autocast(x_backend.device.type, torch.bfloat16):
+            torch.testing.assert_close(function(x_backend), expected)

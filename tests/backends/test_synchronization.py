@@ -28,7 +28,7 @@ def simulate_gpu(model=cost_model.DATA_CENTER_GPU, **options):
 def count_fit(shape, count, exponent, model, **options):
     """Return the attempt of a fit, its counts, and its operations outside passes over the data."""
     x = make_matrix_with_spectrum(*shape, np.arange(1, 801) ** (-exponent / 2), dtype="f4")
-    pca, given, pass_counts = PCA(count), torch.tensor(x), []
+    pca, x_backend, pass_counts = PCA(count), torch.tensor(x), []
 
     def count_pass(function):
         def run_pass(*arguments, **keywords):
@@ -40,12 +40,12 @@ def count_fit(shape, count, exponent, model, **options):
         return run_pass
 
     with simulate_gpu(model, **options):
-        pca.fit(given)  # the first use verifies the kernels
-        counts = count_operations(lambda: pca.fit(given))
+        pca.fit(x_backend)  # the first use verifies the kernels
+        counts = count_operations(lambda: pca.fit(x_backend))
         with pytest.MonkeyPatch.context() as patch:
             for owner, name in (pipeline, "compute_statistics"), (CenteredMatrix, "_reduce_chunks"):
                 patch.setattr(owner, name, count_pass(getattr(owner, name)))
-            pca.fit(given)
+            pca.fit(x_backend)
     assert_accuracy_guarantee(pca, x)
     (attempt,) = pca.fit_report_.attempts
     assert (attempt.solver, attempt.kernels) == ("subspace_iteration", "split")

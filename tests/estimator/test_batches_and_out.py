@@ -108,6 +108,7 @@ def test_out_works_for_every_container(kind, monkeypatch):
     assert_allclose(pca.transform(convert(x), out=out)[...], pca.transform(x), atol=1e-9)
 
 
+@pytest.mark.reference_costs
 def test_out_needs_no_copy_of_the_scores(set_block_bytes, tmp_path):
     set_block_bytes(1 << 15)
     x, pca = np.tile(X, (100, 1)), PCA().fit(X)

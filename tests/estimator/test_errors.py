@@ -126,6 +126,7 @@ def test_mle_rejects_wide_data():
         PCA("mle").fit(X.T)
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize(
     ("shape", "options"),
     [((103, 2_074_000), {"svd_solver": "covariance_eigh"}), ((1_000_000, 1_000_000), {})],

@@ -19,6 +19,7 @@ def path(tmp_path):
     return tmp_path / "model.safetensors"
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize("shape", [(90, 40), (40, 90)])
 def test_saved_model_loads_on_any_backend(xp, dtype, shape, path):
     x = make_matrix_with_spectrum(*shape, offset=1e3, dtype=dtype)

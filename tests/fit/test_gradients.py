@@ -27,6 +27,7 @@ def assert_gradients_correct(function, x):
     assert torch.autograd.gradcheck(function, x.requires_grad_(), fast_mode=x.numel() > 100)
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize("solver", SOLVERS[1:])
 @pytest.mark.parametrize("shape", [(90, 70), (70, 90)])
 def test_gradients_are_correct_for_each_solver(torch_xp, shape, solver):
@@ -170,9 +171,9 @@ def test_gradients_are_correct_with_weights_for_each_matrix(torch_xp):
 def test_gradients_are_correct_for_graded_columns(count):
     x = torch.tensor(make_matrix_with_spectrum(50, 4, offset=0) * [1e4, 1, 1, 1]).float()
     factors, gradients = torch.tensor(make_matrix_with_spectrum(50, count, seed=1)), []
-    for given in x.clone().requires_grad_(), x.double().requires_grad_():
-        (PCA(count, whiten=True).fit_transform(given) * factors).sum().backward()
-        gradients.append(given.grad.double())
+    for x_backend in x.clone().requires_grad_(), x.double().requires_grad_():
+        (PCA(count, whiten=True).fit_transform(x_backend) * factors).sum().backward()
+        gradients.append(x_backend.grad.double())
     errors = (gradients[0] - gradients[1]).norm(dim=0) / gradients[1].norm(dim=0)
     assert errors.max() < 1e-3
 
@@ -220,12 +221,13 @@ def test_float32_gradients_of_zca_are_accurate_near_ties(torch_xp, gap):
     x = make_matrix_with_spectrum(50, 4, 1 + gap * np.arange(4)[::-1], dtype="f4")
     weights, gradients = np.random.default_rng(0).standard_normal(x.shape), []
     for dtype in "f4", "f8":
-        given = torch_xp.asarray(x.astype(dtype)).requires_grad_()
-        (PCA(whiten="zca").fit_transform(given) * torch_xp.asarray(weights)).sum().backward()
-        gradients.append(given.grad.cpu().numpy())
+        x_backend = torch_xp.asarray(x.astype(dtype)).requires_grad_()
+        (PCA(whiten="zca").fit_transform(x_backend) * torch_xp.asarray(weights)).sum().backward()
+        gradients.append(x_backend.grad.cpu().numpy())
     assert abs(gradients[0] - gradients[1]).max() < 2e-3 * abs(gradients[1]).max()
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize("shape", [(900, 1300), (1500, 800)], ids=str)
 def test_a_large_backward_pass_iterates_and_matches_a_full_svd(shape, dtype):
     data = make_matrix_with_spectrum(*shape, dtype=dtype)
@@ -243,6 +245,7 @@ def test_a_large_backward_pass_iterates_and_matches_a_full_svd(shape, dtype):
     assert error < (2e-3 if dtype == "float32" else 1e-7)
 
 
+@pytest.mark.reference_costs
 def test_a_loss_of_the_variances_solves_no_system():
     x = create_tied_data([3, 2, 1, 0.5])
     with mock.patch.object(autodiff, "solve_shifted_systems", side_effect=AssertionError):

@@ -23,28 +23,38 @@ def replace_first_row(x, value):
     return x
 
 
-HARD = {
-    **{f"mean {mean:g}": (BASE + mean).astype(F32) for mean in (1e3, 1e4, 1e6)},
-    "latitude and longitude": (BASE[:, :2] * 1e-3 + [48.8566, 2.3522]).astype(F32),
-    "unix timestamps": np.c_[BASE, 1.7e9 + np.arange(2000) * 0.01],
-    "nanoseconds": (BASE * 1e4).astype(np.int64) + 1_700_000_000_000_000_000,
-    "constant column": np.c_[BASE, np.full(2000, 2024.1)].astype(F32),
-    "zeros": np.zeros((2000, 6), F32),
-    "equal rows": np.tile(BASE[:1] + 0.1, (2000, 1)).astype(F32),
-    "one large column": (BASE * [1, 1, 1, 1, 1, 1e4]).astype(F32),
-    "sorted": BASE[np.argsort(BASE[:, 0])].astype(F32),
-    "drifting": (BASE + np.linspace(0, 1e4, 2000)[:, None]).astype(F32),
-    "outlier in first row": replace_first_row(BASE, 1e7).astype(F32),
-    "huge": (BASE * 1e20).astype(F32),
-    "tiny": (BASE * 1e-20).astype(F32),
-    "huge float64": BASE * 1e200,
-    "tiny float64": BASE * 1e-200,
-    "huge and tiny columns": (BASE * [1e25, 1e-25, 1, 1, 1, 1]).astype(F32),
-    "one-hot": np.eye(6, dtype=F32)[np.sort(RNG.integers(0, 6, 2000))],
-    "uint8": (BASE * 10 + 128).clip(0, 255).astype(np.uint8),
-    "int8": (BASE * 10).clip(-128, 127).astype(np.int8),
-    "bool": BASE > 0,
-}
+def make_hard_inputs(base):
+    """Return variants of `base`, whose deviations are of order 1."""
+    (n, d), rng = base.shape, np.random.default_rng(0)
+    return {
+        **{f"mean {mean:g}": (base + mean).astype(F32) for mean in (1e3, 1e4, 1e6)},
+        "latitude and longitude": (base * 1e-3 + np.resize([48.8566, 2.3522], d)).astype(F32),
+        "unix timestamps": np.c_[base, 1.7e9 + np.arange(n) * 0.01],
+        "nanoseconds": (base * 1e4).astype(np.int64) + 1_700_000_000_000_000_000,
+        "constant column": np.c_[base, np.full(n, 2024.1)].astype(F32),
+        "zeros": np.zeros((n, d), F32),
+        "equal rows": np.tile(base[:1] + 0.1, (n, 1)).astype(F32),
+        "one large column": (base * np.r_[np.ones(d - 1), 1e4]).astype(F32),
+        "sorted": base[np.argsort(base[:, 0])].astype(F32),
+        "drifting": (base + np.linspace(0, 1e4, n)[:, None]).astype(F32),
+        "outlier in first row": replace_first_row(base, 1e7).astype(F32),
+        "huge": (base * 1e20).astype(F32),
+        "tiny": (base * 1e-20).astype(F32),
+        "huge float64": base * 1e200,
+        "tiny float64": base * 1e-200,
+        "huge and tiny columns": (base * np.r_[1e25, 1e-25, np.ones(d - 2)]).astype(F32),
+        "one-hot": np.eye(d, dtype=F32)[np.sort(rng.geometric(3 / d, n) % d)],
+        "uint8": (base * 10 + 128).clip(0, 255).astype(np.uint8),
+        "int8": (base * 10).clip(-128, 127).astype(np.int8),
+        "bool": base > 0,
+    }
+
+
+HARD = make_hard_inputs(BASE)
+# Its rank exceeds the block of an iterative solver.
+FULL_RANK = make_hard_inputs(make_matrix_with_spectrum(240, 96, 9 * 0.9 ** np.arange(96), offset=0))
+# Subspace iteration requires a block of independent vectors, and falls back without one.
+NUMERICALLY_LOW_RANK = {"zeros", "equal rows", "outlier in first row"}
 
 
 @pytest.mark.parametrize("standardize", [False, True])
@@ -66,12 +76,18 @@ def test_accuracy_guarantee_holds_for_each_entry_point(name, entry_point, standa
     )
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize("solver", SOLVERS[1:])
 @pytest.mark.parametrize("entry_point", ["fit", "sparse", "dask", "batched"])
 @pytest.mark.parametrize("name", HARD)
 def test_accuracy_guarantee_holds_for_each_solver(name, entry_point, solver):
-    x = np.tile(HARD[name][:120], 8)  # enough features for the iterative solvers
-    assert_accuracy_guarantee(ENTRY_POINTS[entry_point](x, n_components=5, svd_solver=solver), x, x)
+    x = FULL_RANK[name]
+    pca = ENTRY_POINTS[entry_point](x, n_components=5, svd_solver=solver)
+    assert_accuracy_guarantee(pca, x, x)
+    if name == "huge and tiny columns":  # which only the Jacobi SVD resolves
+        assert pca.svd_solver_ == "full"
+    elif solver != "subspace_iteration" or name not in NUMERICALLY_LOW_RANK:
+        assert pca.svd_solver_ == solver
 
 
 @pytest.mark.parametrize("entry_point", ENTRY_POINTS)
@@ -176,6 +192,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
     ("shape", "solver"),
@@ -201,6 +218,7 @@ def test_fit_accepts_nested_lists():
     assert_accuracy_guarantee(PCA().fit(BASE.tolist()), BASE, BASE.tolist())
 
 
+@pytest.mark.reference_costs
 def test_very_wide_data_select_gram_eigh():
     x = RNG.standard_normal((103, 207_400), dtype=F32)
     pca = PCA(5).fit(x)

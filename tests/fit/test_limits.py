@@ -24,6 +24,7 @@ def test_an_axis_orthogonal_to_the_default_random_block_is_found(solver):
     assert_accuracy_guarantee(PCA(1, svd_solver=solver).fit(x), x)
 
 
+@pytest.mark.reference_costs
 def test_an_eigh_beyond_the_32_bit_workspace_is_avoided_or_refused(monkeypatch):
     monkeypatch.setattr(NUMPY_BACKEND, "get_total_memory_bytes", lambda: 1e13)
     x = scipy.sparse.diags_array(np.arange(1, 47_001) ** -2.0).tocsr()

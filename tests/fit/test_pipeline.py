@@ -33,6 +33,7 @@ def break_function(monkeypatch, library, name, failure):
     )
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize(("name", "solver"), [("eigh", "auto"), ("svd", "full")])
 @pytest.mark.parametrize("failure", ["raises", "returns NaN"])
 def test_a_failed_solver_falls_back_to_the_next(xp, monkeypatch, name, solver, failure):
@@ -44,6 +45,7 @@ def test_a_failed_solver_falls_back_to_the_next(xp, monkeypatch, name, solver, f
     assert_accuracy_guarantee(pca, X)
 
 
+@pytest.mark.reference_costs
 def test_streams_and_moments_have_the_same_fallback(xp, monkeypatch):
     break_function(monkeypatch, xp, "eigh", "raises")
     for pca in PCA(3).fit(pca_xp.moments(xp.asarray(X))), PCA(3).partial_fit(xp.asarray(X)):
@@ -60,6 +62,7 @@ def test_the_error_names_every_solver_that_failed(monkeypatch):
         PCA(2).fit(X)
 
 
+@pytest.mark.reference_costs
 def test_the_report_lists_a_precision_promotion():
     x = make_matrix_with_spectrum(3000, 20, np.logspace(0, -5, 20), dtype="f4")
     assert [line.split() for line in repr(PCA().fit(x).fit_report_).splitlines()[:3]] == [
@@ -77,6 +80,7 @@ def test_the_report_lists_a_precision_promotion():
     ]
 
 
+@pytest.mark.reference_costs
 def test_svd_solver_names_an_iteration_on_the_formed_matrix():
     pca = PCA(3).partial_fit(make_matrix_with_spectrum(700, 600))
     (attempt,) = pca.fit_report_.attempts

@@ -161,6 +161,7 @@ def test_save_and_load_round_trip_exactly(problem, whiten):
     assert_array_equal(loaded.transform(x), pca.transform(x))
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize("name", FAST_KERNEL_LIBRARIES)
 @settings(property_settings, max_examples=property_settings.max_examples // 2)
 @given(problems(["auto", "subspace_iteration", "randomized"]), st.booleans())

@@ -69,8 +69,23 @@ def count_separable_columns(x, center):
     return rows.shape[1] if len(x) > rows.shape[1] and values[-1] > 0.01 * values[0] else None
 
 
-def assert_scores_correct(pca, x, given):
-    scores = to_numpy(pca.transform(given))
+def is_beyond_documented_range(x, options):
+    """Return whether docs/accuracy.md permits an error for these data."""
+    if x.dtype.kind != "f":
+        return False
+    largest = abs(x.astype(np.longdouble)).max()
+    if x.itemsize < 8:  # the model may be float64, so only a score can overflow
+        return 2 * x.shape[1] ** 0.5 * largest > np.finfo(x.dtype).max
+    rows = center_exactly(x, dtype=np.longdouble)
+    rows = rows if options["center"] or options["standardize"] else x.astype(np.longdouble)
+    deviations = np.sqrt(np.mean(rows**2, axis=0))
+    smallest = deviations.min(where=deviations > 0, initial=1)
+    is_too_graded = options["whiten"] and largest > 1e138 * smallest
+    return 2 * x.size**0.5 * largest > 1e305 or smallest < 1e-303 or is_too_graded
+
+
+def assert_scores_correct(pca, x, x_backend):
+    scores = to_numpy(pca.transform(x_backend))
     assert np.isfinite(scores).all()
     is_rounded = x.itemsize == 2 or abs(scores).max() < np.finfo(scores.dtype).tiny * 1e3
     if not to_numpy(
@@ -78,7 +93,7 @@ def assert_scores_correct(pca, x, given):
     ).any():  # the tolerance of the scores of equal rows would be 0
         is_rounded = True
         assert float(abs(scores).max()) < 1e-9
-    assert_accuracy_guarantee(pca, x, None if pca.whiten or is_rounded else given)
+    assert_accuracy_guarantee(pca, x, None if pca.whiten or is_rounded else x_backend)
     if pca.whiten and (rank := count_separable_columns(x, pca.center)) is not None:
         expected = np.diag(np.arange(pca.n_components_) < rank)
         covariance = scores.astype(np.float64).T @ scores / (len(x) - 1)
@@ -102,17 +117,19 @@ def test_finite_input_gives_a_correct_result_or_a_range_error(dtype):
         options, name = draw_options(rng, x), rng.choice([*ENTRY_POINT_NAMES, "torch"])
         if name == "sparse" and dtype == "float16":  # which SciPy does not store
             continue
-        given = open_library("torch").asarray(x) if name == "torch" else x
+        x_backend = open_library("torch").asarray(x) if name == "torch" else x
         try:
-            pca = ENTRY_POINTS.get(name, ENTRY_POINTS["fit"])(given, **options)
-            assert_scores_correct(pca, x, given)
+            pca = ENTRY_POINTS.get(name, ENTRY_POINTS["fit"])(x_backend, **options)
+            assert_scores_correct(pca, x, x_backend)
         except ValueError as error:
-            error_messages.append(str(error))
+            if not (
+                re.search(RANGE_MESSAGE, str(error)) and is_beyond_documented_range(x, options)
+            ):
+                error_messages.append(f"seed={seed}: {error}")
         except AssertionError as error:
             error.add_note(f"seed={seed}, entry point {name}, {options}")
             raise
-    assert [text for text in error_messages if not re.search(RANGE_MESSAGE, text)] == []
-    assert len(error_messages) < CASE_COUNT / 2
+    assert error_messages == []
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -80,10 +80,10 @@ def test_graded_columns_are_whitened(fit, dtype, scales):
 @pytest.mark.parametrize("is_stream", [False, True])
 def test_graded_columns_are_whitened_on_each_backend(xp, dtype, is_stream):
     x = (CORRELATED * [1, 1e15, 1, 1e-3]).astype(dtype)
-    pca, given = PCA(whiten=True), xp.asarray(x)
-    pca = pca.partial_fit(given) if is_stream else pca.fit(given)
+    pca, x_backend = PCA(whiten=True), xp.asarray(x)
+    pca = pca.partial_fit(x_backend) if is_stream else pca.fit(x_backend)
     assert xp.owns(pca.components_)
-    assert_whitened(pca.transform(given), [1, 1, 1, 1])
+    assert_whitened(pca.transform(x_backend), [1, 1, 1, 1])
     assert_accuracy_guarantee(pca, x)
 
 

@@ -80,6 +80,7 @@ def test_stream_resumes_after_pickling(xp):
     assert_accuracy_guarantee(resumed, X)
 
 
+@pytest.mark.reference_costs
 def test_partial_fit_rejects_covariance_larger_than_memory():
     with pytest.raises(MemoryError, match=r"1,000,000 × 1,000,000.* GB.*memory-mapped"):
         PCA(2).partial_fit(np.zeros((2, 1_000_000), "f4"))
@@ -127,6 +128,7 @@ def test_merged_moments_equal_statistics_of_all_rows(xp):
         merged.count = 3
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize("stored_dtype", ["u1", "i4", "f2", "f4", ">f8"])
 @pytest.mark.parametrize("shape", [(60_000, 60), (60, 60_000)])
 def test_memory_mapped_file_is_read_in_blocks(set_block_bytes, tmp_path, shape, stored_dtype):
@@ -157,6 +159,7 @@ def test_progress_bar_appears_only_inside_context(capsys):
     assert "100%" in capsys.readouterr().err
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize("library_name", ["numpy", "torch"])
 def test_a_long_stream_multiplies_in_float32_while_that_is_accurate(library_name):
     library = open_library(pytest.importorskip(library_name).__name__)
@@ -208,6 +211,7 @@ def test_later_rows_that_dominate_do_not_erase_earlier_components():
     assert_tiny_component(pca.partial_fit(x[300:]), x)
 
 
+@pytest.mark.reference_costs
 @pytest.mark.usefixtures("small_blocks")
 def test_an_ordinary_stream_needs_no_qr_and_few_tests():
     x = np.c_[make_matrix_with_spectrum(20_000, 30) * np.logspace(0, 9, 30), np.ones(20_000)]

@@ -26,18 +26,19 @@ SPECTRA = {
 }
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize("solver", SOLVERS[1:])
 @pytest.mark.parametrize("shape", [(300, 120), (120, 300)], ids=["tall", "wide"])
 def test_each_solver_keeps_the_guarantee_on_each_backend(xp, dtype, shape, solver):
     x = make_matrix_with_spectrum(*shape, 0.6 ** np.arange(120), dtype=dtype)
-    given = xp.asarray(x)
-    pca = PCA(5, svd_solver=solver).fit(given)
+    x_backend = xp.asarray(x)
+    pca = PCA(5, svd_solver=solver).fit(x_backend)
     assert pca.svd_solver_ == solver
-    assert_accuracy_guarantee(pca, x, given)
+    assert_accuracy_guarantee(pca, x, x_backend)
     assert xp.owns(pca.components_)
-    assert xp.owns(pca.transform(given))
+    assert xp.owns(pca.transform(x_backend))
     assert to_numpy(pca.components_).dtype == dtype
-    np.testing.assert_array_equal(to_numpy(given), x)
+    np.testing.assert_array_equal(to_numpy(x_backend), x)
 
 
 @pytest.mark.parametrize("shape", [(300, 120), (120, 300)], ids=["tall", "wide"])
@@ -85,6 +86,7 @@ def test_real_data_keep_the_guarantee(xp, dtype, name, count):
     assert_accuracy_guarantee(PCA(count).fit(xp.asarray(x)), x, xp.asarray(x))
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("ratio", [0.3, 0.9, 0.999])
 def test_a_variance_ratio_keeps_the_fewest_components_that_exceed_it(solver, ratio):
@@ -114,6 +116,7 @@ def test_a_tiny_noise_variance_is_accurate(dtype, solver):
     assert PCA(2, svd_solver=solver).fit(x).noise_variance_ == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize("solver", ITERATIVE_SOLVERS)
 def test_an_iteration_converges_on_a_flat_spectrum(solver):
     x = np.random.default_rng(0).standard_normal((1200, 1000))
@@ -124,6 +127,7 @@ def test_an_iteration_converges_on_a_flat_spectrum(solver):
     assert_accuracy_guarantee(pca, x)
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize("solver", ITERATIVE_SOLVERS)
 def test_tol_stops_an_iteration_earlier(solver):
     x = make_matrix_with_spectrum(600, 500)
@@ -151,6 +155,7 @@ def test_a_plateau_at_the_resolution_limit_of_float32_keeps_a_margin(spike, solv
     assert max(error_ratios.values()) < 0.6  # a margin for the rounding of other processors
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize("n_components", [250, 0.995, None])
 @pytest.mark.parametrize("shape", [(1500, 300), (300, 1500)], ids=["tall", "wide"])
 def test_rayleigh_ritz_refinement_avoids_float64_refit(shape, n_components):

@@ -24,6 +24,7 @@ def gpu_cost_model(request, monkeypatch):
     monkeypatch.setattr(NUMPY_BACKEND, "cost_model", model)
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize("shape", [(300, 200), (200, 300)], ids=["tall", "wide"])
 def test_it_iterates_on_the_data_where_products_are_limited_by_arithmetic(
     monkeypatch, dtype, shape
@@ -39,6 +40,7 @@ def test_it_iterates_on_the_data_where_products_are_limited_by_arithmetic(
     assert_accuracy_guarantee(pca, x)
 
 
+@pytest.mark.reference_costs
 @pytest.mark.usefixtures("gpu_cost_model")
 def test_a_gpu_plan_iterates_on_a_whole_batch(dtype):
     spectra = [np.arange(1, 101) ** -exponent for exponent in np.linspace(0.3, 1.5, 12)]
@@ -54,6 +56,7 @@ def test_a_gpu_plan_iterates_on_a_whole_batch(dtype):
         assert_accuracy_guarantee(pca, matrix, index=index)
 
 
+@pytest.mark.reference_costs
 @pytest.mark.usefixtures("gpu_cost_model")
 def test_ties_beyond_the_block_fall_back_to_eigh():
     x = make_matrix_with_spectrum(500, 400, np.linspace(1, 0.999, 400))
@@ -66,6 +69,7 @@ def test_ties_beyond_the_block_fall_back_to_eigh():
     assert_accuracy_guarantee(pca, x)
 
 
+@pytest.mark.reference_costs
 @pytest.mark.usefixtures("gpu_cost_model")
 @pytest.mark.parametrize("rank", [1, 2, 7])
 def test_a_rank_below_the_block_size_falls_back(dtype, rank):
@@ -77,6 +81,7 @@ def test_a_rank_below_the_block_size_falls_back(dtype, rank):
     assert_accuracy_guarantee(pca, x)
 
 
+@pytest.mark.reference_costs
 def test_the_cpu_plan_uses_it_on_a_formed_matrix_where_it_is_fastest():
     x = make_matrix_with_spectrum(4000, 500, dtype="f4")
     pca = PCA(12).fit(x)

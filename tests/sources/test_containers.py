@@ -32,6 +32,7 @@ def store_array(kind, x, chunks, directory):
     return stored
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize("kind", ["zarr", "hdf5", "xarray"])
 @pytest.mark.parametrize(
     ("shape", "chunks"), [((60_000, 20), (2500, 20)), ((40, 30_000), (40, 1500))]
@@ -161,6 +162,7 @@ def test_the_layer_validates_as_the_estimator_does():
         layer.fit([frame, frame[list("bacd")]])
 
 
+@pytest.mark.reference_costs
 def test_a_stored_array_may_have_several_sample_axes(tmp_path, set_block_bytes):
     pytest.importorskip("torch")
     set_block_bytes(1 << 17)

@@ -57,6 +57,7 @@ def test_ill_conditioned_fit_is_accurate_and_reads_float32_once():
     assert len(reads) == 9
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize(
     ("chunks", "operand"), [((50, 5000), "data"), ((200, 1000), "gram"), ((70, 2000), "data")]
 )

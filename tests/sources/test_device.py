@@ -108,14 +108,15 @@ def test_host_data_keep_the_guarantee_and_the_library(
 ):
     monkeypatch.setattr("pca_xp._data.stored._MAX_LOADED_BYTES", 0)
     x = X.T.copy() if is_wide else X
-    given = create_container(container, x, tmp_path)
-    pca = PCA(4, device=device).fit(given)
+    x_backend = create_container(container, x, tmp_path)
+    pca = PCA(4, device=device).fit(x_backend)
     assert sum(uploaded_sizes) >= x.size
-    for result in pca.components_, pca.mean_, pca.transform(given), pca.hotelling_t2(given):
+    for result in pca.components_, pca.mean_, pca.transform(x_backend), pca.hotelling_t2(x_backend):
         assert (type(result), result.dtype) == (np.ndarray, np.float32)
-    assert_accuracy_guarantee(pca, x, given)
+    assert_accuracy_guarantee(pca, x, x_backend)
 
 
+@pytest.mark.reference_costs
 def test_data_that_fit_are_uploaded_once_for_all_passes(device, uploaded_sizes):
     x = make_matrix_with_spectrum(9000, 40, np.logspace(0, -9, 40))
     pca = PCA(device=device).fit(x)
@@ -219,17 +220,19 @@ def test_gradients_reach_a_cpu_tensor(device):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.reference_costs
 def test_data_on_the_gpu_stay_in_their_library(fast_xp):
     if fast_xp.name == "torch":
         pytest.skip("it requires a GPU")
     for device in "cuda", "cuda:0", "cpu":
-        pca = PCA(3, device=device).fit(given := fast_xp.asarray(X))
+        pca = PCA(3, device=device).fit(x_backend := fast_xp.asarray(X))
         assert fast_xp.owns(pca.components_)
-        assert fast_xp.owns(pca.transform(given))
+        assert fast_xp.owns(pca.transform(x_backend))
         assert (pca.fit_report_.attempts[-1].kernels == "portable") == (device == "cpu")
-        assert_accuracy_guarantee(pca, X, given)
+        assert_accuracy_guarantee(pca, X, x_backend)
 
 
+@pytest.mark.reference_costs
 def test_an_absent_device_says_what_to_install():
     with pytest.raises(ValueError, match=r"'cuda:99' is not available \(.*torch: .*Install"):
         PCA(2, device="cuda:99").fit(X)

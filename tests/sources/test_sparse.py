@@ -19,6 +19,7 @@ def make_word_counts(row_count, feature_count, dtype="f8"):
     return scipy.sparse.csr_array(rng.poisson(rates[rng.integers(0, 4, row_count)]).astype(dtype))
 
 
+@pytest.mark.reference_costs
 @pytest.mark.parametrize("solver", SOLVERS[1:])
 @pytest.mark.parametrize("shape", [(400, 250), (250, 400)])
 @pytest.mark.parametrize("options", [{}, {"standardize": True}, {"center": False}], ids=str)
@@ -70,6 +71,7 @@ def test_error_locates_nan(sparse_xp):
         PCA(3, svd_solver="randomized").fit(sparse_xp.to_sparse(scipy.sparse.csr_array(x)))
 
 
+@pytest.mark.reference_costs
 def test_fit_does_not_densify_large_matrix():
     rng = np.random.default_rng(0)
     size, nonzero_count = 100_000, 300_000
@@ -103,6 +105,7 @@ def test_accuracy_guarantee_holds_for_null_component_with_large_mean():
     assert_accuracy_guarantee(pca.fit(scipy.sparse.csr_array(x)), x)
 
 
+@pytest.mark.reference_costs
 def test_noise_in_few_columns_is_not_iterated_on():
     x = scipy.sparse.random_array((10_000, 1000), density=0.09, dtype="f4", rng=0)
     attempts = PCA(50, standardize=True).fit(x).fit_report_.attempts

@@ -75,13 +75,9 @@ def compute_clause_ratios(data, spectrum, singular_values, components, rtol, flo
 def compute_error_ratios(pca, x, *, weights=None, scores=None, index=()):
     """Return each clause's largest error over its tolerance. `index` selects from a batch."""
     components = to_numpy(pca.components_)[index]
-    # A float32 fit whose results are outside the range of float32 has float64 components.
-    is_promoted = (
-        np.asarray(x).dtype == np.float32 and scores is not None and to_numpy(scores).itemsize == 4
-    )
-    rtol, floor = TOLERANCES["float32" if is_promoted else components.dtype.name]
-    if np.asarray(x).dtype == np.float32:  # a stream that is promoted has no factor of its rows
-        floor = max(floor, min(pca._model.floor, 1e-7))
+    x = np.asarray(x)
+    is_float64 = x.itemsize >= (8 if x.dtype.kind == "f" else 4)
+    rtol, floor = TOLERANCES["float64" if is_float64 else "float32"]
     components, actual = (
         components.astype(np.float64),
         to_numpy(pca.singular_values_)[index].astype(np.float64),
@@ -101,9 +97,9 @@ def compute_error_ratios(pca, x, *, weights=None, scores=None, index=()):
     return ratios
 
 
-def assert_accuracy_guarantee(pca, x, given=None, **options):
-    """`x` is the data in NumPy. `given` is the same data in any library, to check the scores."""
-    scores = None if given is None else pca.transform(given)
+def assert_accuracy_guarantee(pca, x, x_backend=None, **options):
+    """`x` is the data in NumPy. `x_backend` is the same in any library, to check the scores."""
+    scores = None if x_backend is None else pca.transform(x_backend)
     ratios = compute_error_ratios(pca, x, scores=scores, **options)
     assert all(ratio <= 1 for ratio in ratios.values()), (pca.svd_solver_, ratios)
     assert (np.diff(to_numpy(pca.singular_values_)) <= 0).all()
