@@ -68,7 +68,10 @@ class VerifiedKernels:
     ) -> tuple[Array, Array]:
         arguments = block, preprocessing
         return self._call_verified(
-            "compute_statistics", arguments, lambda s: s[:2], with_gram_matrix=with_gram_matrix
+            "compute_statistics",
+            arguments,
+            lambda s: (s.block, s.preprocessing),
+            with_gram_matrix=with_gram_matrix,
         )
 
     def compute_gram_matrix(
@@ -76,7 +79,10 @@ class VerifiedKernels:
     ) -> Array:
         arguments = block, preprocessing
         return self._call_verified(
-            "compute_gram_matrix", arguments, lambda s: s[:2], is_transposed=is_transposed
+            "compute_gram_matrix",
+            arguments,
+            lambda s: (s.block, s.preprocessing),
+            is_transposed=is_transposed,
         )
 
     def apply_gram_matrix(
@@ -85,13 +91,19 @@ class VerifiedKernels:
         return self._call_verified(
             "apply_gram_matrix",
             (block, preprocessing, vectors),
-            lambda s: (*s[:2], s.left_vectors if is_transposed else s.right_vectors),
+            lambda s: (
+                s.block,
+                s.preprocessing,
+                s.left_vectors if is_transposed else s.right_vectors,
+            ),
             is_transposed=is_transposed,
         )
 
     def multiply_left(self, block: Block, preprocessing: Preprocessing, vectors: Array) -> Array:
         return self._call_verified(
-            "multiply_left", (block, preprocessing, vectors), lambda s: s[:3]
+            "multiply_left",
+            (block, preprocessing, vectors),
+            lambda s: (s.block, s.preprocessing, s.left_vectors),
         )
 
     def apply_affine_transform(self, values: Array, transform: AffineTransform) -> Array:
@@ -113,7 +125,12 @@ class VerifiedKernels:
             block, preprocessing = Block(block), Preprocessing(None)
         # The shape and the terms of the preprocessing select a kernel's code path.
         shape = _select_sample_shape(block.values.shape[1], options.get("is_transposed", False))
-        has_terms = tuple([term is not None for term in (*preprocessing[1:3], block.sqrt_weights)])
+        has_terms = tuple(
+            [
+                term is not None
+                for term in (preprocessing.mean_low, preprocessing.scale, block.sqrt_weights)
+            ]
+        )
         operation = method_name, shape, has_terms, *options.values()
         if operation not in self._verified_operations and not self.failure:
             sample = select_sample_arguments(self._create_sample(shape, has_terms))

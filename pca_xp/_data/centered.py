@@ -206,7 +206,9 @@ class CenteredMatrix:
 
     def _create_preprocessing(self, max_omitted_norm: float) -> Preprocessing:
         source, on_device = self._get_source(), self.standardization.get_device_preprocessing()
-        if on_device and self.kernels.requires_scaling:  # which subtract two terms at no cost
+        if (
+            on_device and self.kernels.requires_scaling
+        ):  # such kernels subtract `mean_low` at no cost
             return on_device
         is_sparse = source.is_lazy or source.traits.is_sparse  # a lazy source may have such chunks
         preprocessing = self.standardization.create_preprocessing(

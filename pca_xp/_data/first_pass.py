@@ -236,7 +236,7 @@ def _compute_small_statistics(
         bits=backend.get_bits(source.dtype),
         weight_sum=source.weight_sum,
         row_count=row_count,
-        mean_high=mean_high.copy(),  # which may be a view of the caller's array
+        mean_high=mean_high.copy(),  # `mean_high` may be a view of the caller's array
         mean_low=mean_low,
         sums_of_squares=squares,
         scatter_matrix=scatter_matrix,
@@ -335,7 +335,7 @@ def exclude_varying_columns(
         is_varying |= deviations > limits * (1 if source.weights is None else _get_max_root(source))
         is_integral = ~backend.to_host(source.reduce_blocks(find_fractions, xp.logical_or))
         pass_count += 2
-    # Elsewhere, a step of 1 is either far above the resolution or not representable.
+    # Being an integer matters only where a step of 1 is near the threshold, and representable.
     digit_count = describe_resolution(backend, source.stored_dtype)[1]
     is_exact = is_integral & (limits >= 0.5) & (magnitudes <= 2.0**digit_count)
     thresholds = np.where(is_varying, 0.0, statistics.constant_thresholds)

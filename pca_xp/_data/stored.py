@@ -71,7 +71,7 @@ class SlicedSource(Source):
         if concatenate and self.traits.prefers_transposed:
 
             def process_columns(chunk: LocalSource) -> list[T]:
-                chunk.origin = 0, 0  # it is a matrix of its own
+                chunk.origin = 0, 0  # `concatenate` joins results that are not offset
                 return [function(chunk)]
 
             return concatenate(self.reduce_chunks(process_columns, operator.iadd, by_columns=True))

@@ -244,7 +244,7 @@ def _create_problem(matrix: CenteredMatrix, options: Options, strategy: Strategy
 
 def _derive_seed(seed: int, statistics: SufficientStatistics) -> int:
     """Mix in the data, so that no matrix can be orthogonal to a fixed start block."""
-    # Coarse values of one column, which rounding error or a finite difference rarely changes.
+    # Only three digits count, so that rounding error or a finite difference keeps the seed.
     squares, mean = (
         float(v.flat[v.size // 2]) for v in (statistics.sums_of_squares, statistics.mean_high)
     )

@@ -19,7 +19,7 @@ from pca_xp._data.source import Source
 from pca_xp._data.statistics import SufficientStatistics
 from pca_xp._data.validation import can_allocate, validate_memory
 from pca_xp._solvers import GRADED_SOLVER, SOLVER_NAMES, SOLVERS, get_solver
-from pca_xp._solvers.operators import OperatorTraits
+from pca_xp._solvers.costs import OperatorTraits
 from pca_xp._solvers.problem import EigenProblem, Solver
 
 _MIN_REQUESTED_BUDGET_SECONDS = 0.1  # for an iteration that `svd_solver` names

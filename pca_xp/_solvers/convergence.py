@@ -30,7 +30,7 @@ def compute_max_residual_ratio(
     `gaps` estimates the distance from each Ritz value to the eigenvalues outside the basis.
     """
     max_eigenvalue = problem.get_max_eigenvalue(ritz_values)
-    tolerance = problem.tolerance._replace(rtol=max(problem.tolerance.rtol, problem.tol))
+    tolerance = problem.stopping_tolerance
     value_tolerances = tolerance.compute_eigenvalue_tolerance(ritz_values, max_eigenvalue)
     # The error of a Ritz value is at most its residual, and about residual²/gap.
     permitted = np.minimum(

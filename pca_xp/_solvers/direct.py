@@ -8,7 +8,8 @@ import numpy as np
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.report import Operand
 from pca_xp._data.centered import CenteredMatrix
-from pca_xp._solvers.operators import FormedOperator, OperatorTraits, compute_error_bound
+from pca_xp._solvers.costs import OperatorTraits
+from pca_xp._solvers.operators import FormedOperator, compute_error_bound
 from pca_xp._solvers.problem import EigenProblem, EigenResult, Resources, Solver, get_entry
 
 

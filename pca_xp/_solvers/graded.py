@@ -17,13 +17,12 @@ from pca_xp._core.report import Operand
 from pca_xp._data.centered import CenteredMatrix
 from pca_xp._data.standardization import Standardization
 from pca_xp._solvers.basis import sample_orthonormal_rows
-from pca_xp._solvers.operators import OperatorTraits
+from pca_xp._solvers.costs import JACOBI_SECONDS_PER_CUBE, OperatorTraits
 from pca_xp._solvers.problem import EigenProblem, EigenResult, Resources, Solver, get_entry
 
 # Of the column norms. Below it, squares (in float64) or loadings (in float32) underflow.
 _MIN_NORM_RATIOS = {32: 1e-28, 64: 1e-140}
 _MAX_GRADED_NORM_RATIO = 1e-2  # of the smallest column's norm to σ₁
-_HOST_SECONDS_PER_CUBE = 2e-9
 
 
 class _Decomposition(NamedTuple):
@@ -34,7 +33,7 @@ class _Decomposition(NamedTuple):
 
 
 class GradedSvd(Solver):
-    """The pipeline runs it after another solver, where `is_graded` holds for that one's result."""
+    """The solver that replaces another one's result if `is_graded` holds for that result."""
 
     name = "full"
     operands = "covariance", "data"
@@ -42,8 +41,8 @@ class GradedSvd(Solver):
 
     def estimate_resources(self, operator: OperatorTraits, problem: EigenProblem) -> Resources:
         size = operator.size
-        rank = min(size, operator.data[0].row_count) if operator.data else size
-        seconds = _HOST_SECONDS_PER_CUBE * operator.batch_size * rank**2 * size
+        rank = min(size, operator.source.row_count) if operator.source else size
+        seconds = JACOBI_SECONDS_PER_CUBE * operator.batch_size * rank**2 * size
         return Resources(seconds, 12 * rank * size, rank)
 
     def solve(self, matrix: CenteredMatrix, operand: Operand, problem: EigenProblem) -> EigenResult:

@@ -17,11 +17,17 @@ from pca_xp._solvers.convergence import (
     compute_ritz_error_bound,
     estimate_component_count,
 )
-from pca_xp._solvers.operators import OperatorTraits, SymmetricOperator, create_operator
+from pca_xp._solvers.costs import (
+    OperatorTraits,
+    estimate_lanczos_check_seconds,
+    estimate_lanczos_seconds,
+    estimate_lanczos_step_seconds,
+    select_lanczos_block_size,
+)
+from pca_xp._solvers.operators import SymmetricOperator, create_operator
 from pca_xp._solvers.problem import Abort, EigenProblem, EigenResult, Resources, Solver
 
 MAX_ITERATIONS = 5000
-_CALLS_PER_STEP = 40
 
 
 class BlockLanczos(Solver):
@@ -40,8 +46,12 @@ class BlockLanczos(Solver):
 
     def estimate_resources(self, operator: OperatorTraits, problem: EigenProblem) -> Resources:
         count, size = problem.initial_component_count, operator.size
-        can_fit = count + 3 * select_block_size(operator, count) <= size
-        seconds = estimate_solve_seconds(operator, problem) if can_fit else math.inf
+        can_fit = count + 3 * select_lanczos_block_size(operator, count) <= size
+        seconds = (
+            estimate_lanczos_seconds(operator, count, problem.tolerance.bits)
+            if can_fit
+            else math.inf
+        )
         basis_size = min(4 * count + 256, size)
         return Resources(seconds, 2 * basis_size * size, basis_size)
 
@@ -49,7 +59,7 @@ class BlockLanczos(Solver):
         self, matrix: CenteredMatrix, operand: Operand, problem: EigenProblem
     ) -> EigenResult | Abort:
         operator = create_operator(matrix, operand)
-        block_size = select_block_size(operator.traits, problem.initial_component_count)
+        block_size = select_lanczos_block_size(operator.traits, problem.initial_component_count)
         return run_block_lanczos(operator, problem, block_size)
 
 
@@ -203,34 +213,6 @@ def _can_hide_multiplicity(
     return bool(((first - last <= max_difference) & is_above_last).any())
 
 
-def select_block_size(operator: OperatorTraits, component_count: int) -> int:
-    """A larger block uses BLAS better, but needs more products with vectors in all."""
-    if operator.data and operator.data[0].is_sparse:
-        return 8 if component_count <= 96 else 16
-    # A pass over the data is bound by memory, so further vectors cost little.
-    max_count = 96 if operator.data is None else 36
-    return 8 if component_count <= 8 else 16 if component_count <= max_count else 32
-
-
-def estimate_solve_seconds(operator: OperatorTraits, problem: EigenProblem) -> float:
-    count = problem.initial_component_count
-    block_size = select_block_size(operator, count)
-    step_count = (4.5 if problem.tolerance.bits == 32 else 8) + 2 * count / block_size
-    basis_size = int(step_count * block_size)
-    step_seconds = _estimate_step_seconds(operator, block_size, basis_size // 2)
-    return step_count * step_seconds + 5 * operator.estimate_eigh_seconds(basis_size)
-
-
-def _estimate_step_seconds(operator: OperatorTraits, block_size: int, basis_size: int) -> float:
-    model = operator.cost_model
-    return (
-        operator.estimate_product_seconds(block_size)
-        + operator.estimate_matmul_seconds(5 * basis_size, block_size)
-        + 2 * (operator.estimate_eigh_seconds(block_size) + model.read_seconds)
-        + _CALLS_PER_STEP * model.call_seconds
-    )
-
-
 def estimate_convergence_rate(ritz_values: HostArray, count: int, block_size: int) -> float:
     """Estimate the decrease of the log of the residuals in each step, by Chebyshev's bound.
 
@@ -258,7 +240,9 @@ class ConvergenceMonitor:
     def record_step(self, basis_size: int) -> bool:
         """Count a step, and return whether a check is due."""
         self._step_count += 1
-        self._spent_seconds += _estimate_step_seconds(self._operator, self._block_size, basis_size)
+        self._spent_seconds += estimate_lanczos_step_seconds(
+            self._operator, self._block_size, basis_size
+        )
         return self._step_count >= self._next_check_step
 
     def schedule_check(self, residual_ratio: float, basis_size: int, rate: float) -> bool:
@@ -278,9 +262,8 @@ class ConvergenceMonitor:
 
     def _schedule_steps(self, step_count: float, basis_size: int) -> bool:
         operator = self._operator
-        step_seconds = _estimate_step_seconds(operator, self._block_size, basis_size)
-        check_seconds = operator.estimate_eigh_seconds(basis_size)
-        check_seconds += _CALLS_PER_STEP * operator.cost_model.call_seconds
+        step_seconds = estimate_lanczos_step_seconds(operator, self._block_size, basis_size)
+        check_seconds = estimate_lanczos_check_seconds(operator, basis_size)
         self._spent_seconds += check_seconds
         interval = min(round(step_count), round(10 * check_seconds / step_seconds))
         self._next_check_step = self._step_count + max(interval, 1)

@@ -2,65 +2,18 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from pca_xp._backends.arrays import Array, DType
 from pca_xp._backends.base import Backend
-from pca_xp._backends.cost_model import CostModel
-from pca_xp._backends.kernels import BlockKernels
 from pca_xp._core.dtype_limits import HostArray, RoundingError
 from pca_xp._core.report import Operand
 from pca_xp._data.centered import CenteredMatrix
-from pca_xp._data.partition import SourceTraits
+from pca_xp._solvers.costs import OperatorTraits, get_formed_dtype
 
 type Recurrence = Callable[[Array, Array | None], Array]
-
-
-class OperatorTraits(NamedTuple):
-    """What the cost of a solver depends on. It is known before the operator exists."""
-
-    cost_model: CostModel
-    size: int
-    batch_size: int
-    bits: int  # of the vectors
-    data: tuple[SourceTraits, BlockKernels] | None = None  # None for a formed matrix
-
-    @classmethod
-    def for_formed_matrix(
-        cls, kernels: BlockKernels, size: int, batch_size: int
-    ) -> "OperatorTraits":
-        bits = kernels.backend.get_bits(_get_formed_dtype(kernels))
-        return cls(kernels.backend.cost_model, size, batch_size, bits)
-
-    @classmethod
-    def for_data(cls, kernels: BlockKernels, size: int, traits: SourceTraits) -> "OperatorTraits":
-        backend = kernels.backend
-        bits = backend.get_bits(kernels.dtype)
-        return cls(backend.cost_model, size, traits.batch_size, bits, (traits, kernels))
-
-    def estimate_product_seconds(self, vector_count: int) -> float:
-        """Estimate one product of the operator with a block of vectors."""
-        if self.data is None:
-            return self.estimate_matmul_seconds(self.size, vector_count)
-        (traits, kernels), model = self.data, self.cost_model
-        if traits.requires_centering or kernels.requires_scaling:
-            seconds = kernels.estimate_gram_product_seconds(traits.element_count, vector_count)
-        else:
-            seconds = 2 * model.estimate_product_seconds(
-                traits.element_count, vector_count, self.bits
-            )
-        seconds += traits.read_seconds_per_element * traits.element_count
-        return seconds + 8 * model.call_seconds
-
-    def estimate_matmul_seconds(self, row_count: float, vector_count: int) -> float:
-        """Estimate the product of a block of vectors with `row_count` vectors."""
-        element_count = self.batch_size * row_count * self.size
-        return self.cost_model.estimate_product_seconds(element_count, vector_count, self.bits)
-
-    def estimate_eigh_seconds(self, size: int) -> float:
-        return self.cost_model.estimate_eigh_seconds(size, self.bits, self.batch_size)
 
 
 class SymmetricOperator(Protocol):
@@ -89,7 +42,7 @@ class FormedOperator:
 
     def __init__(self, matrix: CenteredMatrix) -> None:
         self.backend = backend = matrix.backend
-        self.dtype = _get_formed_dtype(matrix.kernels)
+        self.dtype = get_formed_dtype(matrix.kernels)
         self.matrix = backend.cast(matrix.gram_matrix, self.dtype)
         self.product_eps, self.can_promote = backend.get_eps(self.dtype), matrix.can_promote
         self._kernels, standardization = matrix.kernels, matrix.standardization
@@ -111,7 +64,7 @@ class FormedOperator:
 
     def create_recurrence(self, factor: Array | float, shift: float) -> Recurrence:
         backend, model = self.backend, self.backend.cost_model
-        # With a shifted copy each step is one call, which matters where calls cost more than that.
+        # With a shifted copy, each step is one call. That pays if a call costs as much.
         copy_seconds = model.estimate_memory_seconds(math.prod(self.matrix.shape), self.traits.bits)
         if copy_seconds > 2 * model.call_seconds:
             return _create_stepwise_recurrence(self.matmul, factor, shift)
@@ -149,13 +102,6 @@ def create_operator(matrix: CenteredMatrix, operand: Operand) -> SymmetricOperat
 def compute_error_bound(product_error: Any, eps: float, max_eigenvalue: Any) -> Any:
     """Add the error of `eigh`, a few `eps` of the largest eigenvalue, to that of the products."""
     return (product_error**2 + (8 * eps * max_eigenvalue) ** 2) ** 0.5
-
-
-def _get_formed_dtype(kernels: BlockKernels) -> DType:
-    backend = kernels.backend
-    if backend.cost_model.min_solver_bits == 64:
-        return backend.accumulation_dtype
-    return backend.get_product_dtype(kernels.dtype)
 
 
 def _create_stepwise_recurrence(

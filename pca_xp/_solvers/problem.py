@@ -11,7 +11,7 @@ from pca_xp._core.dtype_limits import HostArray, is_true_for_all
 from pca_xp._core.report import Operand, Outcome
 from pca_xp._core.tolerance import Tolerance
 from pca_xp._data.centered import CenteredMatrix
-from pca_xp._solvers.operators import OperatorTraits
+from pca_xp._solvers.costs import OperatorTraits
 
 # The number of components that an iteration starts with when a variance ratio is requested.
 INITIAL_RATIO_COMPONENT_COUNT = 16
@@ -36,6 +36,11 @@ class EigenProblem(NamedTuple):
         if self.max_discarded_sum_of_squares is None:
             return self.component_count
         return min(self.component_count, INITIAL_RATIO_COMPONENT_COUNT)
+
+    @property
+    def stopping_tolerance(self) -> Tolerance:
+        """The tolerance at which an iteration may stop."""
+        return self.tolerance._replace(rtol=max(self.tolerance.rtol, self.tol))
 
     def select_component_count(self, eigenvalues: HostArray, trace: Any) -> int:
         """Return the requested count. It exceeds `len(eigenvalues)` if those do not suffice."""

@@ -20,13 +20,17 @@ from pca_xp._solvers.convergence import (
     compute_ritz_error_bound,
     estimate_component_count,
 )
-from pca_xp._solvers.operators import OperatorTraits, SymmetricOperator, create_operator
+from pca_xp._solvers.costs import (
+    MIN_OVERSAMPLING,
+    OperatorTraits,
+    estimate_subspace_round_seconds,
+    select_subspace_block_size,
+)
+from pca_xp._solvers.operators import SymmetricOperator, create_operator
 from pca_xp._solvers.problem import Abort, EigenProblem, EigenResult, Resources, Solver
 
 MAX_ITERATIONS = 2000
 _WORKSPACE_BLOCK_COUNT = 12
-_MIN_OVERSAMPLING = 8
-_OVERSAMPLING_FACTORS = 1.5, 2, 3, 5, 10
 _MAX_ORTHONORMALIZATION_RETRIES = 2
 # It exceeds that of a random vector, because the first cutoff is too low to be fully effective.
 _INITIAL_RELATIVE_RESIDUAL = 2.0
@@ -47,7 +51,9 @@ class SubspaceIteration(Solver):
     is_iterative = has_float64_vectors = True
 
     def estimate_resources(self, operator: OperatorTraits, problem: EigenProblem) -> Resources:
-        seconds, block_size = _select_block_size(operator, problem, problem.initial_component_count)
+        seconds, block_size = select_subspace_block_size(
+            operator, problem.stopping_tolerance, problem.initial_component_count
+        )
         return Resources(seconds, _WORKSPACE_BLOCK_COUNT * block_size * operator.size, block_size)
 
     def solve(
@@ -149,7 +155,11 @@ class _Subspace:
 
 def _iterate_subspace(operator: SymmetricOperator, problem: EigenProblem) -> EigenResult | Abort:
     backend, traits, count = operator.backend, operator.traits, problem.initial_component_count
-    subspace = _Subspace(operator, _select_block_size(traits, problem, count)[1], problem.seed)
+    subspace = _Subspace(
+        operator,
+        select_subspace_block_size(traits, problem.stopping_tolerance, count)[1],
+        problem.seed,
+    )
     chebyshev, spent_seconds = None, 0.0
     while subspace.product_count < MAX_ITERATIONS:
         # A block with new random vectors is not worth an `eigh`.
@@ -160,13 +170,15 @@ def _iterate_subspace(operator: SymmetricOperator, problem: EigenProblem) -> Eig
             return Abort("rank_deficient", message, subspace.product_count)
         values, image, is_projected = pairs.values, pairs.image, pairs.rotation is not None
         count = problem.select_component_count(values, operator.trace)
-        if subspace.size >= min(count + _MIN_OVERSAMPLING, traits.size):
+        if subspace.size >= min(count + MIN_OVERSAMPLING, traits.size):
             ratio = _compute_residual_ratio(
                 operator, problem, values, pairs.residual_norms[..., :count]
             )
         elif is_projected:
             count = estimate_component_count(problem, values, operator.trace)
-            seconds, block_size = _select_block_size(traits, problem, count)
+            seconds, block_size = select_subspace_block_size(
+                traits, problem.stopping_tolerance, count
+            )
             spent_seconds += seconds
             byte_count = 8 * _WORKSPACE_BLOCK_COUNT * block_size * traits.size
             if spent_seconds >= problem.budget_seconds or not can_allocate(backend, byte_count):
@@ -185,10 +197,10 @@ def _iterate_subspace(operator: SymmetricOperator, problem: EigenProblem) -> Eig
             )
 
         # Extra products may cost a fifth of the round that they are likely to save.
-        extra_seconds = _estimate_round_seconds(traits, subspace.size, [1]) / 5
+        extra_seconds = estimate_subspace_round_seconds(traits, subspace.size, [1]) / 5
         max_extra_degree = int(extra_seconds / traits.estimate_product_seconds(subspace.size))
         schedule = chebyshev.create_schedule(values, count, ratio, max_extra_degree)
-        seconds = _estimate_round_seconds(traits, subspace.size, schedule.degrees)
+        seconds = estimate_subspace_round_seconds(traits, subspace.size, schedule.degrees)
         spent_seconds += seconds
         # The first Rayleigh quotients do not show the gaps yet.
         forecast = seconds * schedule.remaining_fraction if is_projected else 0.0
@@ -241,44 +253,6 @@ def _compute_residual_ratio(
     middle = (count + values.shape[-1] - 1) // 2
     gaps = values[..., :count] - values[..., middle : middle + 1]
     return compute_max_residual_ratio(operator, problem, values[..., :count], norms, gaps.clip(0))
-
-
-def _select_block_size(
-    operator: OperatorTraits, problem: EigenProblem, count: int
-) -> tuple[float, int]:
-    """Return the estimated seconds and the size of the best block, for eigenvalues like 1/i."""
-    rtol = max(problem.tolerance.rtol, problem.tol)
-    sizes = {
-        round_up(max(int(f * count), count + _MIN_OVERSAMPLING), 16) for f in _OVERSAMPLING_FACTORS
-    }
-    candidates = []
-    for block_size in (size for size in sizes if size < operator.size):
-        degree = math.ceil(math.log(1 + 20 / rtol) / math.acosh(2 * block_size / count - 1))
-        cycle_count = (
-            min(degree, 3) if operator.bits > problem.tolerance.bits else (degree + 1) // 2
-        )
-        degrees = [1.0, 1.0, *[degree / cycle_count] * cycle_count]
-        candidates.append((_estimate_round_seconds(operator, block_size, degrees), block_size))
-    return min(candidates, default=(math.inf, operator.size))
-
-
-def _estimate_round_seconds(
-    operator: OperatorTraits, block_size: int, degrees: list[int] | list[float]
-) -> float:
-    model = operator.cost_model
-    product_seconds = operator.estimate_product_seconds(block_size) + 2 * model.call_seconds
-    qr_seconds = 2 * _estimate_block_product_seconds(operator, block_size) + 6 * model.call_seconds
-    qr_seconds += model.cholesky_seconds_per_row * block_size
-    # A small factorization reaches about a tenth of the rate of a large product.
-    qr_seconds += 20 * operator.batch_size * block_size**3 / model.flop_rates[64]
-    filter_seconds = sum(degrees) * product_seconds + len(degrees) * qr_seconds
-    ritz_seconds = 4 * _estimate_block_product_seconds(operator, block_size)
-    ritz_seconds += model.estimate_eigh_seconds(block_size, 64, operator.batch_size)
-    return filter_seconds + ritz_seconds + 50 * model.call_seconds + 2 * model.read_seconds
-
-
-def _estimate_block_product_seconds(operator: OperatorTraits, block_size: int) -> float:
-    return operator._replace(bits=64).estimate_matmul_seconds(block_size, block_size)
 
 
 class Schedule(NamedTuple):
