@@ -164,7 +164,7 @@ def reduce_in_threads[Item, T](
     worker_count: int,
 ) -> T:
     """Reduce with a fixed range of `items` for each thread, so that results are repeatable."""
-    cancelled = threading.Event()
+    cancelled, submitted = threading.Event(), threading.Event()
 
     def finish_item() -> None:
         advance()
@@ -172,6 +172,10 @@ def reduce_in_threads[Item, T](
             raise _CancelledError
 
     def reduce_range(indices: slice) -> T:
+        # The pool does not join a thread whose start was interrupted, so none may begin before.
+        submitted.wait()
+        if cancelled.is_set():
+            raise _CancelledError
         with disable_threading():
             return reduce_sequentially(function, items[indices], merge, finish_item)
 
@@ -182,9 +186,11 @@ def reduce_in_threads[Item, T](
                 pool.submit(contextvars.copy_context().run, reduce_range, indices)
                 for indices in other_ranges
             ]
+            submitted.set()
             result = reduce_range(own_range)
             for future in futures:
                 result = merge(result, future.result())
             return result
         finally:
             cancelled.set()
+            submitted.set()
