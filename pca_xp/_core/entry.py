@@ -25,7 +25,7 @@ def entry_point[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def call_function(*arguments: P.args, **options: P.kwargs) -> R:
         if "torch._dynamo" not in sys.modules:  # importing the compiler here would take a second
-            return run_in_context(*arguments, **options)
+            return contextvars.copy_context().run(function, *arguments, **options)
         if not eager_variants:
             eager_variants.append(sys.modules["torch"].compiler.disable(run_in_context))
         return eager_variants[0](*arguments, **options)

@@ -37,7 +37,7 @@ class DenseSource(LocalSource):
     def traits(self) -> SourceTraits:
         *batch_shape, row_count, feature_count = self.shape
         model, bits = self.backend.cost_model, self.backend.get_bits(self.dtype)
-        element_count = math.prod(self.shape)
+        element_count, is_small = math.prod(self.shape), self.is_small
         return SourceTraits(
             batch_size=math.prod(batch_shape),
             row_count=row_count,
@@ -46,8 +46,8 @@ class DenseSource(LocalSource):
             element_count=element_count,
             prefers_transposed=row_count < feature_count,
             is_dense=True,
-            is_plain=self.backend.can_use_fast_kernels(self.array),
-            is_small=self.is_small,
+            is_plain=not is_small and self.backend.can_use_fast_kernels(self.array),
+            is_small=is_small,
             requires_centering=element_count * bits > 8 * model.block_bytes,
         )
 
@@ -110,7 +110,8 @@ class DenseSource(LocalSource):
         return super().select_transform_kernels(variants)
 
     def detach_gradients(self) -> Self:
-        return self.replace_array(self.backend.detach(self.array))
+        array = self.backend.detach(self.array)
+        return self if array is self.array else self.replace_array(array)
 
     def attach_weights(self, weights: Array) -> Self:
         """Where each matrix has its own weights, replace rows of weight zero by a valid row."""
@@ -128,8 +129,6 @@ class DenseSource(LocalSource):
 
     def replace_array(self, array: Array) -> Self:
         """Return a source of other values for the same rows, with their weights."""
-        if array is self.array:
-            return self
         other = copy.copy(self)
         other.array = array
         other.shape = other.known_shape = tuple(array.shape)
@@ -145,8 +144,9 @@ class RowSubsetSource(LocalSource):
 
     @property
     def traits(self) -> SourceTraits:
-        return DenseSource(self._array[: self.shape[0]], self.backend).traits._replace(
-            is_small=False
+        traits = DenseSource(self._array[: self.shape[0]], self.backend).traits
+        return traits._replace(
+            is_small=False, is_plain=self.backend.can_use_fast_kernels(self._array)
         )
 
     def read_block(self, rows: slice, columns: slice) -> Array:
@@ -158,9 +158,9 @@ class RowSubsetSource(LocalSource):
         return self.backend.take_rows(self._array, indices[::step])
 
 
-def create_local_source(x: Any) -> LocalSource:
-    """Wrap real-valued data with at least two axes, without copying or moving them."""
-    backend = find_dense_backend(x)
+def create_local_source(x: Any, backend: Backend | None = None) -> LocalSource:
+    """Wrap real-valued data with at least two axes. A `backend` implies that they are dense."""
+    backend = backend or find_dense_backend(x)
     if backend is None or (type(x) is np.ndarray and x.dtype == object):
         if hasattr(x, "to_scipy_sparse"):  # pydata/sparse, the usual sparse chunk of Dask
             x = x.to_scipy_sparse()

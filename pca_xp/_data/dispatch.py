@@ -18,8 +18,8 @@ def is_dask_array(x: Any) -> bool:
 
 def create_source(x: Any) -> Source:
     """Wrap real-valued data with at least two axes, without copying or moving them."""
-    if find_dense_backend(x):
-        return create_local_source(x)
+    if backend := find_dense_backend(x):
+        return create_local_source(x, backend)
     x = unwrap_labeled_array(x)
     if not is_dask_array(x):
         return create_sliced_source(x) or create_local_source(x)

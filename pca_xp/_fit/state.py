@@ -103,7 +103,8 @@ def add_batch(
 
 def fit_on_backend(source: Source, sample_weight: Any, options: Options, backend: Backend) -> Model:
     """Fit `source` on `backend`, and return the model on the backend of `source`."""
-    origin, source = source.backend, transfer_source(source, backend)
+    origin = source.backend
+    source = source if backend is origin else transfer_source(source, backend)
     with source.backend.enforce_full_precision():
         model = dispatch_fit(attach_sample_weight(source, sample_weight), options)
     if source.backend is origin:
