@@ -1,7 +1,4 @@
-import base64
 import io
-from html.parser import HTMLParser
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -15,7 +12,6 @@ pytest.importorskip("matplotlib").use("agg")
 import matplotlib.pyplot as plt
 
 from pca_xp import plot
-from pca_xp.plot._report import render_report
 
 WINE = load_wine()
 
@@ -112,10 +108,31 @@ def test_interpretation_plots_show_fitted_values(xp):
     ax, limits = plot.outliers(pca, x, top=178), reference.compute_outlier_limits(WINE.data)
     t2, errors = reference.hotelling_t2(WINE.data), reference.reconstruction_error(WINE.data)
     assert_allclose(ax.collections[0].get_offsets().data, np.c_[t2, errors])
+    assert_allclose(ax.lines[0].get_xdata(), limits.training_hotelling_t2)
+    assert_allclose(ax.lines[1].get_ydata(), limits.training_reconstruction_error)
+    expected = np.flatnonzero(
+        (t2 > limits.training_hotelling_t2) | (errors > limits.training_reconstruction_error)
+    )
+    assert sorted(int(text.get_text()) for text in ax.texts) == list(expected)
+
+
+def test_outliers_of_new_rows_have_the_limits_for_new_rows():
+    pca, rows = PCA(3, standardize=True).fit(WINE.data[::2]), WINE.data[1::2]
+    ax, limits = plot.outliers(pca, rows), pca.compute_outlier_limits(rows)
+    assert limits.hotelling_t2 != limits.training_hotelling_t2
     assert_allclose(ax.lines[0].get_xdata(), limits.hotelling_t2)
     assert_allclose(ax.lines[1].get_ydata(), limits.reconstruction_error)
-    expected = np.flatnonzero((t2 > limits.hotelling_t2) | (errors > limits.reconstruction_error))
-    assert sorted(int(text.get_text()) for text in ax.texts) == list(expected)
+
+
+@pytest.mark.parametrize("draw_plot", [plot.scores, plot.biplot, plot.outliers])
+def test_label_name_is_the_literal_title_of_the_legend_or_the_color_bar(draw_plot):
+    pca, name = PCA(2).fit(WINE.data), r"$\kind$"
+    ax = draw_plot(pca, WINE.data, WINE.cultivar, label_name=name)
+    render_and_get_texts(ax)
+    assert ax.get_legend().get_title().get_text() == name
+    ax = draw_plot(pca, WINE.data, WINE.data[:, 0], label_name=name)
+    render_and_get_texts(ax)
+    assert ax.figure.axes[1].get_ylabel() == name
 
 
 def test_outliers_are_named_by_pandas_index():
@@ -176,56 +193,3 @@ def test_scree_draws_parallel_analysis_thresholds():
 def test_plots_reject_invalid_options(draw_plot, options, message):
     with pytest.raises(ValueError, match=message):
         draw_plot(PCA(2).fit(WINE.data), WINE.data, **options)
-
-
-class PageParser(HTMLParser):
-    def __init__(self, page):
-        super().__init__()
-        self.tags, self.texts, self.images = set(), [], {}
-        self.feed(page)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        if tag == "img":
-            prefix, content = dict(attributes)["src"].split(",")
-            assert prefix == "data:image/svg+xml;base64"
-            self.images[dict(attributes)["alt"]] = ElementTree.fromstring(base64.b64decode(content))
-
-    def handle_data(self, data):
-        self.texts.append(data)
-
-
-def test_report_is_self_contained_and_keeps_names_as_text():
-    names = ["<script>x</script>", r"$\bad$&amp;", "{body}", "温度", "bell\a"]
-    x = WINE.data[:, :5].copy()
-    x[::9, 1] = np.nan
-    pca = PCA(2, standardize=True, missing="impute").fit(x)
-    rotation = pca.rotate_components("promax")
-    page = PageParser(
-        render_report(
-            *(pca, x),
-            feature_names=names,
-            row_names=[f"<b>{i}" for i in range(178)],
-            labels=np.array(names)[WINE.cultivar - 1],
-            rotation=rotation,
-            title="<i>wine",
-        )
-    )
-    assert not page.tags & {"script", "link", "a", "b", "i"}
-    assert {*names, "<i>wine", f"<b>{pca.hotelling_t2(x).argmax()}"} <= set(page.texts)
-    assert {f"{pca.loadings_[0, 1]:.3f}", f"{rotation.loadings_[4, 1]:.3f}"} <= set(page.texts)
-    assert len(page.images) == 7
-    assert set(names[:4]) <= set(page.images["Biplot"].itertext())
-    assert not plt.get_fignums()
-
-
-def test_report_of_one_component_limits_its_table():
-    x = make_matrix_with_spectrum(40, 300)
-    page = PageParser(render_report(PCA(1).fit(x), x))
-    assert set(page.images) == {"Scree plot", "Loadings", "Contributions", "Outliers"}
-    assert sum(text.startswith("x") for text in page.texts) == 200
-
-
-def test_report_explains_undefined_outlier_limits():
-    x = WINE.data[:3]
-    assert "Outlier limits require" in render_report(PCA(center=False).fit(x), x)

@@ -29,7 +29,7 @@ _TRANSFER_BUDGET = BUDGET._replace(seconds=0.02, pause_seconds=0.0)
 
 @dataclass
 class Comparison:
-    """The results for a workload whose data are in a .npy file."""
+    """The results for a workload whose data are in a file."""
 
     workload: Workload
     records: list[Record] = field(default_factory=list)  # fastest first
@@ -57,7 +57,9 @@ class _Runner:
     def run_comparison(self) -> Comparison:
         plans = {}
         for library, device_types in DEVICE_TYPES.items():
-            if is_installed(library):
+            if library == "jax" and self.comparison.workload.is_sparse:
+                self._record_skip(library, None, "does not accept sparse data")
+            elif is_installed(library):
                 plans[library] = [f"{library}-{device_type}" for device_type in device_types]
             else:
                 self._record_skip(library, None, "not installed")

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import re
 import sys
 from collections.abc import Callable
@@ -42,10 +43,17 @@ def get_gpu_name(device: str) -> str | None:
     return getattr(handle, "device_kind", None) if is_gpu(device) else None
 
 
-def to_device(x: HostArray, device: str) -> Array:
-    """Return `x` on `device`, sharing its memory where that is possible."""
+def to_device(x: Array, device: str) -> Array:
+    """Return a NumPy or CSR array on `device`, sharing its memory where that is possible."""
     backend = get_device_backend(device)
-    return backend.xp.asarray(x, device=backend.device)
+    if not hasattr(x, "nnz"):
+        return backend.xp.asarray(x, device=backend.device)
+    if device.startswith("torch"):
+        parts = (to_device(part, device) for part in (x.indptr, x.indices, x.data))
+        return sys.modules["torch"].sparse_csr_tensor(*parts, x.shape, check_invariants=False)
+    if device.startswith("cupy"):
+        return importlib.import_module("cupyx.scipy.sparse").csr_matrix(x)
+    return x
 
 
 def to_numpy(x: Array) -> HostArray:

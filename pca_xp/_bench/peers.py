@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pca_xp import PCA
 from pca_xp._backends.arrays import Array
 from pca_xp._backends.registry import get_backend
 from pca_xp._bench.devices import is_gpu, to_numpy
-from pca_xp._bench.workloads import ComponentRequest, Workload
-from pca_xp._estimator.pca import PCA
+from pca_xp._bench.workloads import ComponentRequest, Workload, scale_columns
 from pca_xp._solvers import SOLVER_NAMES
 
 OWN_NAME = "pca_xp"
 DEFAULT_PEER_NAME = "scikit-learn auto"
 PLAIN_RECIPE_NAME = "center, covariance, eigh"
 _TRUNCATED_METHODS = ("arpack", "randomized", "subspace_iteration", "lowrank")
+_SPARSE_METHODS = ("auto", "arpack", "covariance_eigh")  # of scikit-learn
 # A GPU runs a large product about this many times faster than the steps of an SVD.
 _GPU_SVD_PENALTY = 100
 
@@ -38,6 +39,14 @@ class Implementation:
     method: str  # which determines what it supports, and what would take it too long
     fit: Callable[[Array, ComponentRequest], FitResult]
 
+    def fit_standardized(self, x: Array, k: ComponentRequest) -> FitResult:
+        """Like `fit`, for columns of unit variance. No peer has that option, so it gets a copy."""
+        if self.library == OWN_NAME:
+            return _fit_own(self.method, x, k, standardize=True)
+        scaled = scale_columns(promote_half_precision(x))
+        result = self.fit(scaled, k)
+        return result._replace(transform=lambda _: result.transform(scaled))
+
     def create_record(self, device: str) -> dict[str, Any]:
         """Return the fields that identify this implementation in a record."""
         requested_solver = self.method if self.name != self.library else None
@@ -54,6 +63,10 @@ class Implementation:
         size = min(n, d)
         if self.method in _TRUNCATED_METHODS and not (isinstance(k, int) and k < size):
             return f"requires an integer k below {size:,}"
+        is_scipy_peer = self.library == "scikit-learn" and device == "numpy-cpu"
+        accepts_sparse = is_scipy_peer and self.method in _SPARSE_METHODS
+        if workload.is_sparse and not (accepts_sparse or self.library == OWN_NAME):
+            return "does not accept sparse data"
         flop_counts = {
             "full": (6 * n * d * size + 30 * size**3) * (_GPU_SVD_PENALTY if is_gpu(device) else 1),
             "covariance_eigh": n * d**2 + 10 * d**3,
@@ -73,6 +86,8 @@ def compute_competitive_flops(workload: Workload) -> float:
 
 def promote_half_precision(x: Array) -> Array:
     """Return `x` in at least float32, as every peer requires."""
+    if hasattr(x, "nnz"):  # a sparse workload is float32 or float64
+        return x
     backend = get_backend(x)
     return backend.cast(x, backend.get_working_dtype(x.dtype))
 
@@ -135,8 +150,8 @@ def list_candidates(device: str, *, with_own_solvers: bool = False) -> list[Impl
     return found
 
 
-def _fit_own(solver: Any, x: Array, k: ComponentRequest) -> FitResult:
-    pca = PCA(k, svd_solver=solver).fit(x)
+def _fit_own(solver: Any, x: Array, k: ComponentRequest, *, standardize: bool = False) -> FitResult:
+    pca = PCA(k, svd_solver=solver, standardize=standardize).fit(x)
     attempt = pca.fit_report_.attempts[-1]
     description = f"{attempt.solver} ({attempt.operand}, {attempt.kernels})"
     return FitResult(pca.explained_variance_, description, pca.transform)

@@ -16,8 +16,7 @@ from pca_xp._core.dtype_limits import HostArray
 
 
 def compute_reference(workload: Workload) -> HostArray:
-    assert workload.path
-    return compute_true_variances(np.load(workload.path, mmap_mode="r"), workload)
+    return compute_true_variances(workload.load_data(), workload)
 
 
 def probe_device(device: str) -> tuple[str | None, str | None]:
@@ -31,8 +30,7 @@ def probe_device(device: str) -> tuple[str | None, str | None]:
 
 def measure_transfer(workload: Workload, device: str, budget: TimeBudget) -> float:
     """Return the median seconds to convert a NumPy array to an array on `device`."""
-    assert workload.path
-    x = np.load(workload.path)
+    x = workload.load_data()
     transfer = measure_call(lambda: to_device(x, device), device, budget)
     return statistics.median(transfer.round_seconds)
 
@@ -46,7 +44,8 @@ def measure_implementation(
 ) -> dict[str, Any]:
     """Return the measured fields of a record."""
     x = _load_data(workload, device)
-    fit = measure_call(lambda: implementation.fit(x, workload.k), device, budget)
+    fit_data = implementation.fit_standardized if workload.is_standardized else implementation.fit
+    fit = measure_call(lambda: fit_data(x, workload.k), device, budget)
     error = None
     if true_variances is not None:
         error = compute_max_relative_error(fit.result.variances, true_variances)
@@ -72,5 +71,4 @@ def measure_implementation(
 
 @functools.lru_cache(maxsize=1)
 def _load_data(workload: Workload, device: str) -> Array:
-    assert workload.path
-    return to_device(np.load(workload.path), device)
+    return to_device(workload.load_data(), device)

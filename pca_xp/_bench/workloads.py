@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from pca_xp._backends.arrays import Array
+from pca_xp._backends.registry import get_backend
 from pca_xp._bench.devices import get_device_backend, is_gpu, to_numpy
 from pca_xp._core.dtype_limits import HostArray
 
@@ -29,14 +30,26 @@ class Workload:
     dtype: str
     k: ComponentRequest
     decay: float = 1.0  # variances fall as i ** -decay
-    path: Path | None = None  # a .npy file; None for synthetic data
+    path: Path | None = None  # a .npy file, or SciPy's .npz; None for synthetic data
+    is_sparse: bool = False
+    is_standardized: bool = False  # whether each fit scales the columns to unit variance
 
     def __str__(self) -> str:
-        return f"{self.row_count:,} × {self.column_count:,} {self.dtype}, k = {self.k or 'all'}"
+        shape = f"{self.row_count:,} × {self.column_count:,}{' sparse' * self.is_sparse}"
+        return (
+            f"{shape} {self.dtype}, k = {self.k or 'all'}{', standardized' * self.is_standardized}"
+        )
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.row_count, self.column_count
+
+    def load_data(self) -> Array:
+        """Return the NumPy array or the SciPy sparse array at `path`."""
+        import scipy.sparse  # at module level, SciPy would delay the start of every subcommand
+
+        assert self.path
+        return scipy.sparse.load_npz(self.path) if self.is_sparse else np.load(self.path)
 
     def shrink(self, factor: float) -> Self:
         """Return the same kind of problem with `factor` times fewer rows and columns."""
@@ -97,10 +110,16 @@ def compute_true_variances(x: Array, workload: Workload, device: str = "numpy-cp
     import scipy.linalg
     import scipy.sparse.linalg
 
-    backend = get_device_backend(device)
+    backend, size, k = get_device_backend(device), min(x.shape), workload.k
+    if workload.is_sparse:
+        x = x.astype(np.float64)
+        if isinstance(k, int) and k < size - 1:
+            return _compute_sparse_variances(x, k, workload.is_standardized)
+        x = x.toarray()
     x = backend.xp.astype(x, backend.accumulation_dtype)  # always a copy
     x -= backend.xp.mean(x, axis=0)
-    size, k = min(x.shape), workload.k
+    if workload.is_standardized:
+        x = scale_columns(x)
     if k is None and (workload.dtype == "float64" or not is_gpu(device)):
         squares = scipy.linalg.svdvals(to_numpy(x)) ** 2
     elif isinstance(k, int) and size > max(3000, 20 * k) and not is_gpu(device):
@@ -108,6 +127,29 @@ def compute_true_variances(x: Array, workload: Workload, device: str = "numpy-cp
     else:
         squares = to_numpy(backend.xp.linalg.eigvalsh(x.T @ x if len(x) > size else x @ x.T))[::-1]
     return squares / (len(x) - 1)
+
+
+def scale_columns(x: Array) -> Array:
+    """Return a dense or SciPy sparse `x` whose columns have unit variance, except constant ones."""
+    if not hasattr(x, "nnz"):
+        xp = get_backend(x).xp
+        deviations = xp.std(x, axis=0, correction=1)
+        return x / xp.where(deviations > 0, deviations, xp.ones_like(deviations))
+    row_count, columns = x.shape[0], x.indices
+    means = np.bincount(columns, x.data, x.shape[1]) / row_count
+    squares = np.bincount(columns, (x.data - means[columns]) ** 2, x.shape[1])
+    squares += (row_count - np.bincount(columns, minlength=x.shape[1])) * means**2
+    deviations = np.where(squares > 0, np.sqrt(squares / (row_count - 1)), 1)
+    return type(x)(((x.data / deviations[columns]).astype(x.dtype), columns, x.indptr), x.shape)
+
+
+def _compute_sparse_variances(x: Array, k: int, is_standardized: bool) -> HostArray:
+    from scipy.sparse.linalg import aslinearoperator, svds
+
+    x = scale_columns(x) if is_standardized else x
+    means = aslinearoperator(np.ones((x.shape[0], 1))) @ aslinearoperator(x.mean(axis=0)[None])
+    singular_values = svds(aslinearoperator(x) - means, k, return_singular_vectors=False)
+    return np.sort(singular_values)[::-1] ** 2 / (x.shape[0] - 1)
 
 
 def compute_max_relative_error(variances: Array, true_variances: HostArray) -> float:

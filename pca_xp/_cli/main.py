@@ -10,12 +10,10 @@ from typing import Any, NoReturn
 
 from pca_xp._backends.registry import LIBRARY_NAMES, enable_float64_by_default
 from pca_xp._cli.bench import add_bench_arguments
-from pca_xp._cli.demo import run_demo
-from pca_xp._cli.fit import run_fit
-from pca_xp._cli.interrupts import handle_interrupts
+from pca_xp._cli.commands import run_demo, run_fit, run_transform
+from pca_xp._cli.outputs import handle_interrupts
+from pca_xp._cli.reading import SUPPORTED_FORMATS
 from pca_xp._cli.reading.options import add_read_options
-from pca_xp._cli.reading.readers import SUPPORTED_FORMATS
-from pca_xp._cli.transform import run_transform
 from pca_xp._core.options import parse_n_components
 from pca_xp._model.rotation import ROTATION_METHODS
 

@@ -2,29 +2,27 @@
 
 import itertools
 import re
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from pca_xp import PCA, RotatedComponents, progress
 from pca_xp._backends.base import Backend
-from pca_xp._cli.computation import compute_score_blocks, transfer_to_host
-from pca_xp._cli.interrupts import ignore_interrupts
-from pca_xp._cli.reading.cells import NUMBER_PATTERNS
-from pca_xp._cli.reading.readers import PARQUET_SUFFIXES, STANDARD_INPUT, TABLE_SUFFIXES
+from pca_xp._cli.computation import compute_score_blocks
+from pca_xp._cli.reading import PARQUET_SUFFIXES, STANDARD_INPUT, TABLE_SUFFIXES
 from pca_xp._cli.reading.table import Table
 from pca_xp._core.atomic_write import write_atomically
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import import_optional_dependency
-from pca_xp._core.progress import progress
-from pca_xp._data.frames import format_component_names
-from pca_xp._estimator.pca import PCA
-from pca_xp._estimator.rotation import RotatedComponents
 
 SCORE_SUFFIXES = (".npy", ".csv", ".tsv", *PARQUET_SUFFIXES)
+_SIGNAL_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"
+_SIGNALS = [getattr(signal, name) for name in _SIGNAL_NAMES if hasattr(signal, name)]
 
 
 def validate_suffix(path: Path | None, suffixes: tuple[str, ...]) -> None:
@@ -52,6 +50,20 @@ def validate_model_path(path: Path | None) -> None:
 
 
 @contextmanager
+def handle_interrupts() -> Iterator[None]:
+    """Raise KeyboardInterrupt on a termination signal, so that temporary files are deleted."""
+    original_handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+    try:
+        for number, handler in original_handlers.items():
+            if handler != signal.SIG_IGN:  # as SIGHUP is under nohup
+                signal.signal(number, _raise_interrupt)
+        yield
+    finally:
+        for number, handler in original_handlers.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
 def stage_outputs(
     input_paths: Sequence[Path], output_paths: Sequence[Path | None]
 ) -> Iterator[list[Path | None]]:
@@ -65,7 +77,8 @@ def stage_outputs(
         paths = [path and stack.enter_context(write_atomically(path)) for path in output_paths]
         with progress(disable=not sys.stderr.isatty(), desc="computing"):
             yield paths
-        commit_stack.enter_context(ignore_interrupts())  # all outputs are replaced, or none
+        commit_stack.enter_context(handle_interrupts())  # which restores the handlers
+        _ignore_signals()  # all outputs are replaced, or none
 
 
 def write_scores(
@@ -77,7 +90,7 @@ def write_scores(
         names = list(pca.get_feature_names_out())
     blocks = compute_score_blocks(pca, table, backend, rotation_method)
     if path.suffix.lower() == ".npy":
-        _write_npy(path, blocks, len(table.values))
+        write_npy(path, blocks, len(table.values))
     else:
         _write_table(path, blocks, table.passthrough_columns, names)
 
@@ -86,9 +99,9 @@ def write_loadings(
     path: Path, components: PCA | RotatedComponents, feature_names: list[str] | None
 ) -> None:
     """Write one row for each feature, in the format that the suffix of `path` selects."""
-    loadings = transfer_to_host(components.loadings_)
+    loadings = components.loadings_
     if path.suffix.lower() == ".npy":
-        _write_npy(path, iter([loadings]), len(loadings))
+        write_npy(path, iter([loadings]), len(loadings))
         return
     names = feature_names or [f"column {index + 1}" for index in range(len(loadings))]
     name_column = import_optional_dependency("pyarrow", "cli").table({"feature": names})
@@ -98,7 +111,7 @@ def write_loadings(
 
 
 def list_component_names(count: int, *, is_rotated: bool) -> list[str]:
-    return list(format_component_names(count, "RC" if is_rotated else "PC"))
+    return [f"{'RC' if is_rotated else 'PC'}{index + 1}" for index in range(count)]
 
 
 def _write_table(
@@ -123,14 +136,15 @@ def validate_distinct_paths(input_paths: Sequence[Path], output_paths: Sequence[
                 raise ValueError(f"Writing {path} would overwrite {other}. Choose another path.")
 
 
-def _write_npy(path: Path, blocks: Iterator[HostArray], row_count: int) -> None:
+def write_npy(path: Path, blocks: Iterator[HostArray], row_count: int) -> None:
+    """Write the stacked `blocks`. Raises OSError, unlike `tofile`, if the last write fails."""
     first_block = next(blocks)
     header = np.lib.format.header_data_from_array_1_0(np.ascontiguousarray(first_block))
     header["shape"] = row_count, first_block.shape[1]
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
         for block in itertools.chain([first_block], blocks):
-            np.ascontiguousarray(block).tofile(file)
+            file.write(np.ascontiguousarray(block).ravel().data)
 
 
 def _open_table_writer(path: Path, schema: Any) -> Any:
@@ -166,6 +180,18 @@ def _attach_passthrough_columns(
 def _escape_formulas(strings: Any) -> Any:
     """Prefix an apostrophe to each string that a spreadsheet would evaluate as a formula."""
     pc = import_optional_dependency("pyarrow.compute", "cli")
+    from pca_xp._cli.reading.cells import NUMBER_PATTERNS  # it imports PyArrow
+
     pattern = r"^(\s*[-=+@]|[\t\r])"
     escaped = pc.replace_substring_regex(strings, pattern, r"'\1", max_replacements=1)
     return pc.if_else(pc.match_substring_regex(strings, NUMBER_PATTERNS["."]), strings, escaped)
+
+
+def _ignore_signals() -> None:
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _raise_interrupt(*_: object) -> NoReturn:
+    _ignore_signals()  # a second signal would abort the cleanup
+    raise KeyboardInterrupt

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from pca_xp import PCA
+from pca_xp._cli.computation import shift_estimator
 from pca_xp._cli.reading.table import Table
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import import_optional_dependency
-from pca_xp._estimator.pca import PCA
-from pca_xp._estimator.rotation import RotatedComponents
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 REPORT_SUFFIXES = (".html", ".htm")
@@ -38,23 +38,19 @@ class _RowNames(Sequence[str]):
         )
 
 
-def sample_plot_rows(table: Table) -> tuple[HostArray, HostArray | None]:
-    """Return the rows to plot, and their labels if the table has a label column."""
-    rows = table.values[indices := _sample_row_indices(table)]
-    if table.label_name is None:
-        return rows, None
-    labels = table.passthrough_columns[table.label_name].take(indices)
-    for dtype in "int64", "float64":
-        try:
-            return rows, labels.cast(dtype).to_numpy()
-        except (ValueError, NotImplementedError):
-            continue
-    names = labels.cast("string").fill_null("").to_pylist()
-    return rows, np.array([*map(_escape_control_characters, names)], object)
+def write_table_plots(path: Path, pca: PCA, table: Table) -> None:
+    indices, pca = _sample_row_indices(table), shift_estimator(pca, table)
+    labels = _select_labels(table, indices)
+    write_plots(path, pca, table.values[indices], labels, table.feature_names, table.label_name)
 
 
 def write_plots(
-    path: Path, pca: PCA, rows: HostArray, labels: HostArray | None, feature_names: list[str] | None
+    path: Path,
+    pca: PCA,
+    rows: HostArray,
+    labels: HostArray | None,
+    feature_names: list[str] | None,
+    label_name: str | None,
 ) -> None:
     """Write the scree and loading plots; with two or more components, the scores and biplot too."""
     from pca_xp import plot  # imports Matplotlib, an optional dependency
@@ -67,31 +63,50 @@ def write_plots(
     plot.scree(pca, ax=axes[0])
     plot.loadings(pca, feature_names=feature_names, ax=axes[1])
     if pca.n_components_ > 1:
-        plot.scores(pca, rows, labels, ax=axes[2])
-        plot.biplot(pca, rows, labels, feature_names=feature_names, ax=axes[3])
+        plot.scores(pca, rows, labels, label_name=label_name, ax=axes[2])
+        plot.biplot(
+            pca, rows, labels, feature_names=feature_names, label_name=label_name, ax=axes[3]
+        )
     figure.savefig(path, dpi=110)
 
 
 def write_report(
-    path: Path, pca: PCA, table: Table, rotation: RotatedComponents | None, input_name: str
+    path: Path, pca: PCA, table: Table, rotation_method: str | None, input_name: str, advice: str
 ) -> None:
     from pca_xp.plot._report import render_report  # imports Matplotlib, an optional dependency
 
-    rows, labels = sample_plot_rows(table)
-    title = f"PCA of {_escape_control_characters(input_name)}"
-    if len(rows) < len(table.values):
-        title += f" (the plots and outliers are of {len(rows):,} random rows)"
-    names = table.feature_names or [*map(table.format_feature, range(rows.shape[1]))]
+    values, indices = table.values, _sample_row_indices(table)
+    if table.offsets is not None and not pca.center:  # the offsets are then part of the data
+        values = values + table.offsets
+    else:
+        pca = shift_estimator(pca, table)
+    names = table.feature_names or [*map(table.format_feature, range(values.shape[1]))]
     page = render_report(
         pca,
-        rows,
+        values,
         feature_names=[*map(_escape_control_characters, names)],
-        row_names=_RowNames(table, _sample_row_indices(table)),
-        labels=labels,
-        rotation=rotation,
-        title=title,
+        sample_indices=indices if len(indices) < len(values) else None,
+        row_names=_RowNames(table, indices),
+        labels=_select_labels(table, indices),
+        label_name=table.label_name,
+        rotation=pca.rotate_components(rotation_method) if rotation_method else None,
+        title=f"PCA of {_escape_control_characters(input_name)}",
+        notes=[*table.format_report().splitlines(), *filter(None, [advice])],
     )
     path.write_text(page, "utf-8", "backslashreplace")
+
+
+def _select_labels(table: Table, indices: HostArray) -> HostArray | None:
+    if table.label_name is None:
+        return None
+    labels = table.passthrough_columns[table.label_name].take(indices)
+    for dtype in "int64", "float64":
+        try:
+            return labels.cast(dtype).to_numpy()
+        except (ValueError, NotImplementedError):
+            continue
+    names = labels.cast("string").fill_null("").to_pylist()
+    return np.array([*map(_escape_control_characters, names)], object)
 
 
 def _sample_row_indices(table: Table) -> HostArray:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import import_optional_dependency
 from pca_xp._estimator.pca import PCA
 from pca_xp.plot._arguments import (
@@ -69,14 +70,21 @@ def correlation_circle(
     titles = format_component_titles(pca, components, expected_count=2)
     values = select_columns(pca.correlations_, components)
     names, endpoints = select_top_features(pca, values, feature_names, top)
-    ax = get_or_create_axes(ax)
+    return draw_unit_circle(get_or_create_axes(ax), values, endpoints, names, titles)
+
+
+def draw_unit_circle(
+    ax: Any, values: HostArray, endpoints: HostArray, names: Sequence[str], titles: Sequence[str]
+) -> Any:
+    """Draw a named arrow to each of `endpoints`, which are some of the points `values`, (d, 2)."""
     circle_class = import_optional_dependency("matplotlib.patches", "plot").Circle
     ax.add_patch(circle_class((0, 0), 1, fill=False, color="gray"))
     for ends in ([-1, 1], [0, 0]), ([0, 0], [-1, 1]):
         ax.plot(*ends, color="lightgray", linewidth=0.8, zorder=0)
     if len(names) < len(values):
         ax.scatter(*values.T, s=6, alpha=0.5, linewidths=0, rasterized=len(values) > 5000)
-    draw_named_arrows(ax, endpoints, names, 1.05, 1.05)
+    limit = 1.05 * max(abs(values).max(), 1)  # an oblique rotation can give a loading above 1
+    draw_named_arrows(ax, endpoints, names, limit, limit)
     ax.set(xlabel=titles[0], ylabel=titles[1], xticks=(-1, 0, 1), yticks=(-1, 0, 1))
     return ax
 

@@ -34,6 +34,7 @@ def outliers(
     row_names: Sequence[Any] | None = None,
     top: int = 10,
     sample_weight: Any = None,
+    label_name: str | None = None,
     ax: Any = None,
 ) -> Any:
     """Plot `hotelling_t2` against `reconstruction_error` for `X`, (n, d), with their limits.
@@ -41,13 +42,15 @@ def outliers(
     The limits are those for training rows if `X` is the training data, and otherwise for new rows.
 
     The `top` rows that are farthest beyond a limit are named by `row_names`, which default to the
-    index of a pandas table, or the row numbers from 0. `labels` color the points as in `scores`.
+    index of a pandas table, or the row numbers from 0. `labels` and `label_name` are as in
+    `scores`.
 
     Raises ValueError as `compute_outlier_limits` does, if there is not one name and one label for
     each row, or if `top` < 0.
     """
     distances = compute_row_distances(pca, X, alpha, row_names, top, sample_weight)
-    return draw_row_distances(distances, convert_labels(labels, len(distances.values)), top, ax)
+    classes = convert_labels(labels, len(distances.values))
+    return draw_row_distances(get_or_create_axes(ax), distances, classes, top, label_name)
 
 
 def compute_row_distances(
@@ -57,12 +60,15 @@ def compute_row_distances(
     row_names: Sequence[Any] | None,
     top: int,
     sample_weight: Any = None,
+    *,
+    is_training_sample: bool = False,
 ) -> RowDistances:
+    """`is_training_sample` states that `x` has rows of the fit, even if it lacks some of them."""
     if top < 0:
         raise ValueError(f"top must be >= 0; got {top}.")
     found = pca.compute_outlier_limits(x, alpha, sample_weight=sample_weight)
     limits = found.hotelling_t2, found.reconstruction_error
-    if found.is_training_data:
+    if found.is_training_data or is_training_sample:
         limits = found.training_hotelling_t2, found.training_reconstruction_error
     columns = pca.hotelling_t2(x), pca.reconstruction_error(x)
     values = np.stack([convert_to_numpy(column) for column in columns], axis=1, dtype=np.float64)
@@ -82,13 +88,10 @@ def compute_row_distances(
 
 
 def draw_row_distances(
-    distances: RowDistances, classes: HostArray | None, top: int, ax: Any
+    ax: Any, distances: RowDistances, classes: HostArray | None, top: int, label_name: str | None
 ) -> Any:
-    ax, (values, (t2_limit, error_limit), has_errors, indices, names) = (
-        get_or_create_axes(ax),
-        distances,
-    )
-    draw_scatter(ax, values[:, 0], values[:, 1], classes)
+    values, (t2_limit, error_limit), has_errors, indices, names = distances
+    draw_scatter(ax, values[:, 0], values[:, 1], classes, label_name=label_name)
     style = {"color": "black", "linewidth": 0.8, "linestyle": "--"}
     x_limit = 1.05 * max(values[:, 0].max(), t2_limit)
     y_limit = 1.05 * max(values[:, 1].max(), error_limit) or 1.0

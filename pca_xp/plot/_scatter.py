@@ -19,8 +19,10 @@ def draw_scatter(
     y_values: HostArray,
     classes: HostArray | None,
     confidence: float | None = None,
+    label_name: str | None = None,
 ) -> None:
     """Draw the points. With `confidence`, add an ellipse for each class that the legend names."""
+    title = truncate_name(label_name or "")
     point_count = max(len(x_values), 1)
     style = {
         "s": np.clip(20_000 / point_count, 0.6, 22),
@@ -36,11 +38,11 @@ def draw_scatter(
     classes = classes.astype(str) if classes.dtype == object else classes
     values, groups, class_sizes = np.unique(classes, return_inverse=True, return_counts=True)
     names = [truncate_name(value) for value in values]
-    if len(values) > _MAX_CLASS_COUNT and classes.dtype.kind in "fiu":
+    if is_continuous(values):
         finite = values[np.isfinite(values)]
         normalization = matplotlib.colors.Normalize(finite[0], finite[-1])
         color_mapper = matplotlib.cm.ScalarMappable(normalization, "viridis")
-        ax.figure.colorbar(color_mapper, ax=ax)
+        ax.figure.colorbar(color_mapper, ax=ax).set_label(title, parse_math=False)
         edges = np.linspace(finite[0], finite[-1], _COLOR_BIN_COUNT)
         groups = np.where(np.isfinite(classes), np.searchsorted(edges, classes), _COLOR_BIN_COUNT)
         colors, names = [*color_mapper.to_rgba(edges), "lightgray"], []
@@ -65,7 +67,12 @@ def draw_scatter(
             is_member = groups == index
             _draw_ellipse(ax, x_values[is_member], y_values[is_member], confidence, colors[index])
     if names:
-        _draw_legend(ax, names, colors)
+        _draw_legend(ax, names, colors, title)
+
+
+def is_continuous(labels: HostArray) -> bool:
+    """Return whether `labels` get a color scale instead of a legend."""
+    return labels.dtype.kind in "fiu" and len(np.unique(labels)) > _MAX_CLASS_COUNT
 
 
 def _draw_ellipse(
@@ -87,7 +94,7 @@ def _draw_ellipse(
     ax.autoscale_view()
 
 
-def _draw_legend(ax: Any, names: list[str], colors: list[Any]) -> None:
+def _draw_legend(ax: Any, names: list[str], colors: list[Any], title: str) -> None:
     line_class = import_optional_dependency("matplotlib.lines", "plot").Line2D
     handles = [line_class([], [], color=color, marker="o", linestyle="") for color in colors]
     legend_style: dict[str, Any] = {
@@ -95,10 +102,12 @@ def _draw_legend(ax: Any, names: list[str], colors: list[Any]) -> None:
         "bbox_to_anchor": (1, 1),
         "fontsize": "small",
     }
-    if max(map(len, names)) > _MAX_SIDE_LEGEND_NAME_LENGTH:  # which would narrow the axes
+    if max(map(len, [*names, title])) > _MAX_SIDE_LEGEND_NAME_LENGTH:  # which would narrow the axes
         legend_style = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "fontsize": "x-small"}
         legend_style["ncols"] = 2
     # Set the names afterward: `legend` omits a name that begins with _, and parses $x$ as math.
     legend = ax.legend(handles, ["name"] * len(names), frameon=False, **legend_style)
+    legend.set_title(title, {"size": "small"})
+    legend.get_title().set_parse_math(False)
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set(text=name, parse_math=False)

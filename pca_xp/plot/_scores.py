@@ -26,13 +26,15 @@ def scores(
     *,
     components: Sequence[int] = (0, 1),
     confidence: float | None = None,
+    label_name: str | None = None,
     ax: Any = None,
 ) -> Any:
     """Plot the scores of the data `X`, (..., d), on two `components`, counted from 0.
 
     `labels`, (...,), color the points: by class, or on a continuous scale if they are numeric with
     more than 20 distinct values. With a `confidence` such as 0.95, each class of 3 or more rows
-    gets the ellipse that contains a new Gaussian row with that probability.
+    gets the ellipse that contains a new Gaussian row with that probability. `label_name` is the
+    title of the legend.
 
     Raises ValueError if `pca` is unfitted or batched, if `transform` rejects `X`, if `components`
     are not two indices below k, if there is not one label for each row, or if `confidence` is
@@ -47,7 +49,7 @@ def scores(
     )
     classes = convert_labels(labels, len(x_values))
     ax = get_or_create_axes(ax)
-    draw_scatter(ax, x_values, y_values, classes, confidence)
+    draw_scatter(ax, x_values, y_values, classes, confidence, label_name)
     ax.set(xlabel=titles[0], ylabel=titles[1])
     return ax
 
@@ -61,6 +63,7 @@ def biplot(
     feature_names: Sequence[str] | None = None,
     top: int = 15,
     confidence: float | None = None,
+    label_name: str | None = None,
     ax: Any = None,
 ) -> Any:
     """Plot `scores`, with an arrow for each of the `top` features with the largest loading norm.
@@ -73,7 +76,9 @@ def biplot(
     format_component_titles(pca, components, expected_count=2)
     loadings = select_columns(pca.loadings_, components)
     names, endpoints = select_top_features(pca, loadings, feature_names, top)
-    ax = scores(pca, X, labels, components=components, confidence=confidence, ax=ax)
+    ax = scores(
+        pca, X, labels, components=components, confidence=confidence, label_name=label_name, ax=ax
+    )
     limits = np.array([np.abs(ax.get_xlim()).max(), np.abs(ax.get_ylim()).max()])
     endpoints = endpoints * 0.8 / max((np.abs(endpoints) / limits).max(), np.finfo(float).tiny)
     draw_named_arrows(ax, endpoints, names, *limits)

@@ -21,17 +21,30 @@ def scree(pca: PCA, *, parallel: bool | None = None, ax: Any = None) -> Any:
 
     Raises ValueError if `pca` is unfitted or batched, or uncentered with `parallel=True`.
     """
-    summary = pca.summary()
+    shares = pca.summary().share
     has_thresholds = hasattr(pca, "parallel_variances_") if parallel is None else parallel
-    thresholds = _compute_threshold_ratios(pca) if has_thresholds else None
-    ax = get_or_create_axes(ax)
-    component_count = len(summary.share)
+    thresholds = compute_threshold_ratios(pca)[: len(shares)] if has_thresholds else None
+    ax, numbers = get_or_create_axes(ax), np.arange(len(shares)) + 1
+    ax.step(numbers, np.cumsum(shares), where="mid", color="C1", label="Cumulative")
+    return draw_scree(ax, shares, thresholds, len(shares))
+
+
+def draw_scree(ax: Any, shares: HostArray, thresholds: HostArray | None, kept_count: int) -> Any:
+    """Draw the `shares` of variance, in gray beyond the first `kept_count`."""
+    component_count = len(shares)
     edges = np.arange(component_count + 1) + 0.5
-    if component_count <= _MAX_BAR_COUNT:
-        ax.bar(edges[:-1] + 0.5, summary.share, label="Each")
-    else:  # bars thinner than a pixel would alias
-        ax.stairs(summary.share, edges, fill=True, color="C0", linewidth=1, ec="C0", label="Each")
-    ax.step(edges[:-1] + 0.5, summary.cumulative_share, where="mid", color="C1", label="Cumulative")
+    groups = [(0, kept_count, "C0", "Each")]
+    if kept_count < component_count:
+        groups = [
+            (0, kept_count, "C0", "Kept"),
+            (kept_count, component_count, "silver", "Not kept"),
+        ]
+    for start, stop, color, label in groups:
+        if component_count <= _MAX_BAR_COUNT:
+            ax.bar(edges[start:stop] + 0.5, shares[start:stop], color=color, label=label)
+        else:  # bars thinner than a pixel would alias
+            fill = {"fill": True, "color": color, "linewidth": 1, "ec": color}
+            ax.stairs(shares[start:stop], edges[start : stop + 1], label=label, **fill)
     if thresholds is not None:
         marker = "o" if component_count <= _MAX_BAR_COUNT else None
         style = {"color": "black", "linestyle": "--", "linewidth": 1, "markersize": 3}
@@ -45,11 +58,12 @@ def scree(pca: PCA, *, parallel: bool | None = None, ax: Any = None) -> Any:
     return ax
 
 
-def _compute_threshold_ratios(pca: PCA) -> HostArray:
+def compute_threshold_ratios(pca: PCA) -> HostArray:
+    """Return the thresholds of a parallel analysis as shares of variance, k or more."""
     state = pca.fit_state_
     model = state.get_model()
     if (variances := model.column_statistics.parallel_variances) is not None:
-        deviations = np.sqrt(variances[: model.component_count])
+        deviations = np.sqrt(variances)
     elif model.column_statistics.column_means is not None:
         raise ValueError("parallel=True requires a fit with center=True. Pass parallel=False.")
     else:

@@ -8,6 +8,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import safetensors.numpy
+import scipy.sparse
 
 from pca_xp._backends.registry import list_installed_libraries
 from pca_xp._bench import tasks
@@ -94,10 +96,56 @@ def test_npy_file_needs_no_extra(run_command, limit_packages, monkeypatch, tmp_p
     np.save("x.npy", np.asfortranarray(10 * DATA).astype(">i2"))
     _, run = run_command("x.npy")
     expected = {"name": "x.npy", "row_count": 60, "column_count": 6, "dtype": "int16", "k": 6}
-    assert run["workload"] == expected
+    assert run["workload"] == expected | {"is_sparse": False, "is_standardized": False}
     assert run["results"][0]["error"] < 1e-4
     with pytest.raises(ModuleNotFoundError, match=r"\[plot\] extra"):
         run_command("x.npy", "--plot=x.png")
+
+
+@pytest.mark.parametrize("k", ["2", "0.9"])
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_standardized_fits_agree_with_the_reference(run_command, limit_packages, is_sparse, k):
+    pytest.importorskip("sklearn")
+    limit_packages("sklearn")
+    values = np.c_[DATA * (DATA > 1), np.zeros(60)]
+    if is_sparse:
+        scipy.sparse.save_npz("x.npz", scipy.sparse.coo_matrix(values))
+    else:
+        np.savez("x.npz", X=values, y=np.arange(60))
+    text, run = run_command("x.npz", "--standardize", "-k", k, "--skip=1")
+    assert f"60 × 6{' sparse' * is_sparse} float64, k = {k}, standardized" in text
+    errors = {record["name"]: record["error"] for record in run["results"]}
+    assert max(errors["pca_xp"], errors["scikit-learn covariance_eigh"]) < 1e-9
+    assert ("scikit-learn full" in errors) != is_sparse
+
+
+def test_sparse_data_move_to_pytorch(run_command, limit_packages):
+    pytest.importorskip("torch")
+    limit_packages("torch")
+    scipy.sparse.save_npz("x.npz", scipy.sparse.csr_array((DATA > 1).astype(np.uint8).T))
+    _, run = run_command("x.npz", "--transpose", "-k2")
+    assert (run["workload"]["row_count"], run["workload"]["dtype"]) == (60, "float32")
+    assert {record["device"] for record in run["results"]} >= {"numpy-cpu", "torch-cpu"}
+    assert max(record["error"] for record in run["results"]) < 1e-4
+    assert not run["failed"]
+
+
+def test_safetensors_matrix_is_selected_by_key(run_command, limit_packages):
+    safetensors.numpy.save_file({"a": DATA[:9], "b": DATA, "c": DATA[0]}, "x.safetensors")
+    with pytest.raises(ValueError, match=r"2 matrices \('a', 'b'\).*--key"):
+        run_command("x.safetensors")
+    with pytest.raises(ValueError, match="--key"):
+        run_command("x.safetensors", "--key=d")
+    _, run = run_command("x.safetensors", "--key=b", "--columns=2-4")
+    assert (run["workload"]["row_count"], run["workload"]["column_count"]) == (60, 3)
+
+
+def test_bfloat16_values_are_read_exactly(run_command):
+    torch = pytest.importorskip("torch")
+    values = torch.tensor([[1, 2], [3, -(2.0**20)]], dtype=torch.bfloat16)
+    pytest.importorskip("safetensors.torch").save_file({"x": values}, "x.safetensors")
+    with pytest.raises(ValueError, match=r"row 2, column 2 is -1048576\.0"):
+        run_command("x.safetensors", "--dtype=float16")
 
 
 def test_import_does_not_load_optional_or_slow_packages():

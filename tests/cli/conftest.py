@@ -5,11 +5,24 @@ from pathlib import Path
 import pytest
 
 from pca_xp._cli import main
+from pca_xp._cli.reading import read_table
+from pca_xp._cli.reading.options import ReadOptions
 from tests.support.libraries import open_library
 
 
 def read_files():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def read_text(tmp_path):
+    """A function that returns the `Table` of a text, given the fields of `ReadOptions`."""
+
+    def read_text(text, **options):
+        (path := tmp_path / "in.csv").write_bytes(text.encode(errors="surrogateescape"))
+        return read_table(path, ReadOptions(**options))
+
+    return read_text
 
 
 @pytest.fixture

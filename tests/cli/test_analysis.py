@@ -82,9 +82,8 @@ def test_imputing_model_transforms_a_file_with_an_empty_column(run_command, name
     assert_allclose(np.load("s.npy"), pca.transform(rows), atol=1e-9)
 
 
-def test_imputation_of_transferred_blocks_matches_the_library(run_command, monkeypatch):
+def test_imputation_on_another_backend_matches_the_library(run_command):
     pytest.importorskip("torch")
-    monkeypatch.setattr("pca_xp._data.transferred.MAX_BLOCK_BYTES", 512)
     np.save("in.npy", INCOMPLETE)
     run_command("fit in.npy -k parallel --missing impute --backend torch --scores s.npy")
     expected = PCA(2, missing="impute").fit_transform(INCOMPLETE)
@@ -101,7 +100,7 @@ def test_row_without_values_is_reported(run_command):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("-k 2", "line 2, column 'b' has a missing value. Fit with --missing impute"),
+        ("-k 2", "line 2, column 'b' has a missing value. Pass --drop-missing"),
         ("--missing impute", "-k parallel"),
         ("--missing impute -k 2 --drop-missing", "conflicts with --drop-missing"),
         ("--drop-missing --report r.csv", "suffixes .html"),
@@ -127,7 +126,20 @@ def test_report_names_outliers_and_keeps_names_as_text(run_command):
     assert "<script>" not in page
     assert html.escape("<script>") in page
     assert "after varimax rotation" in page
+    assert "<li>Imputed 4 missing value(s) in 3 row(s)</li>" in page
+    assert html.escape("Skipped (text): 'name'") in page
     assert f"<th>{html.escape('<i>&')}</th>" in page.partition("<h2>Outliers")[2]
+
+
+def test_feature_that_dominates_by_its_unit_is_named(run_command):
+    pytest.importorskip("matplotlib")
+    output = run_command(
+        "fit in.csv -k 1 --report r.html", format_csv(COMPLETE * [1, 1e3, 1, 1, 1, 1])
+    )
+    advice = re.search(r"The feature 'b' alone .*--standardize\.", output)[0]
+    assert html.escape(advice) in Path("r.html").read_text("utf-8")
+    assert "--standardize" not in run_command("fit in.csv --standardize")
+    assert "--standardize" not in run_command("fit in.csv", format_csv(COMPLETE))
 
 
 def test_report_locates_outliers_that_have_no_unique_name(run_command):

@@ -52,6 +52,7 @@ CSV_VARIANTS = {
     "numbered rows": ",a,b,c\n"
     + "".join(f"{i}{line[1:]}\n" for i, line in enumerate(HEADERLESS_CSV.split())),
     "R's short header": "a,b,c\n" + HEADERLESS_CSV,
+    "a total": PLAIN_CSV + "Total,1011.5,14,0.75\n",
     "repeated names": "name,a,a,a\n" + HEADERLESS_CSV,
     "line break in a cell": PLAIN_CSV.replace("x,", '"x\nx",'),
 }
@@ -74,7 +75,6 @@ def test_fit_reads_csv_variant(run_command, name):
         ),
         (PLAIN_CSV.replace("7", "inf"), "", "line 3, column 'b' is infinite"),
         (PLAIN_CSV.replace(",7", ""), "", "line 3 has 3 cell"),
-        (PLAIN_CSV + "Total,1011.5,14,0.75\n", "", "line 6 .*total"),
         ("a,b\n1,5%\n2,7%\n", "", "line 2, column 'b' contains '5%'"),
         ("a,b\n1,5 kg\n2,7.5 kg\n", "", "line 2, column 'b' contains '5 kg'"),
         ('a,b,c\n1,2,x\n3,5,"big\n4,4,y\n7,1,z\n', "", "unterminated quote in field 'big'"),
@@ -113,15 +113,6 @@ def test_read_options_override_detection(run_command):
         assert pca_xp.load("model").mean_[0] == mean
 
 
-def test_csv_is_classified_and_validated_across_batches(run_command, monkeypatch):
-    monkeypatch.setattr("pca_xp._cli.reading.text._SAMPLE_CHARACTER_COUNT", 256)
-    monkeypatch.setattr("pca_xp._cli.reading.text._CHUNK_CHARACTER_COUNT", 256)
-    rows = [f"{i},{i * i % 17}.5,{'note' if i == 400 else ''}\n" for i in range(500)]
-    assert "Skipped (text): 'remark'" in run_command("fit in.csv", "a,b,remark\n" + "".join(rows))
-    rows[450] = "oops,1,\n"
-    assert "line 452" in run_command("fit in.csv", "a,b,remark\n" + "".join(rows), should_fail=True)
-
-
 @pytest.mark.parametrize("backend", list_installed_libraries())
 def test_transform_matches_columns_by_name(run_command, backend):
     run_command(f"fit in.csv -k 2 --standardize --whiten -o model --backend {backend}", PLAIN_CSV)
@@ -148,16 +139,14 @@ def test_npy_input_reports_or_drops_missing_values(run_command):
 @pytest.mark.parametrize(
     ("value", "message"), [(np.nan, "has a missing value"), (np.inf, "is infinite")]
 )
-def test_nonfinite_npy_value_is_located_beyond_first_block(
-    run_command, monkeypatch, backend, value, message
-):
-    monkeypatch.setattr("pca_xp._cli.reading.table._MAX_BLOCK_ELEMENTS", 6)  # two rows
-    PCA(2).fit(x := X.copy()).save("model")
-    x[3, 1] = value
+def test_nonfinite_npy_value_is_located_beyond_first_block(run_command, backend, value, message):
+    x = np.eye(20_000, 1000, dtype=np.float16)
+    PCA(1).fit(x[:3]).save("model")
+    x[-1, 1] = value
     np.save("in.npy", x)
     for command_line in "fit in.npy -k 1", "transform model in.npy -o out.npy":
         error_message = run_command(f"{command_line} --backend {backend}", should_fail=True)
-        assert f"in.npy: row 4, column 2 {message}" in error_message
+        assert f"in.npy: row 20000, column 2 {message}" in error_message
 
 
 def test_k_all_keeps_every_component(run_command):
@@ -201,6 +190,45 @@ def test_interrupt_between_replacements_completes_every_output(run_command, monk
     monkeypatch.setattr("os.fsync", lambda _: signal.raise_signal(signal.SIGTERM))
     run_command("fit in.csv --scores s.csv --loadings l.csv", PLAIN_CSV)
     assert sorted(path.name for path in Path().iterdir()) == ["in.csv", "l.csv", "s.csv"]
+
+
+@pytest.mark.parametrize(
+    "option",
+    ["--scores s.npy", "--loadings l.npy", "--scores s.csv", "--scores s.pq", "-o m.safetensors"],
+)
+def test_write_that_fails_near_its_end_keeps_the_old_file(run_command, option):
+    resource = pytest.importorskip("resource")
+    np.save("in.npy", np.random.default_rng(0).normal(size=(50, 20)))
+    run_command(f"fit in.npy {option}")
+    content = (path := Path(option.split()[1])).read_bytes()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(content) - 8, limits[1]))
+    try:
+        message = run_command(f"fit in.npy {option}", should_fail=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "too large" in message
+    assert path.read_bytes() == content
+
+
+def test_empty_row_keeps_its_position_in_the_scores(run_command):
+    text = PLAIN_CSV.replace("\nx,", "\n\n,,,\nx,") + ",,,\n\n"
+    assert "Ignored 1 empty row(s); the first is line 4" in run_command(
+        "fit in.csv -k 1 -o m", text
+    )
+    assert "1 empty row(s) have NaN" in run_command("transform m in.csv -o s.npy")
+    assert_allclose(np.load("s.npy"), np.insert(PCA(1).fit_transform(X), 1, np.nan, axis=0))
+    run_command("fit in.csv -k 1 --missing impute -o m --scores fit.npy")
+    run_command("transform m in.csv -o s.npy")
+    expected = PCA(1, missing="impute").fit_transform(np.insert(X, 1, np.nan, axis=0))
+    for name in "fit.npy", "s.npy":
+        assert_allclose(np.load(name), expected, atol=1e-9)
+
+
+def test_transform_rejects_another_feature_count(run_command):
+    PCA(1).fit(X[:, :2]).save("model")
+    message = run_command("transform model in.csv -o s.npy", PLAIN_CSV, should_fail=True)
+    assert "The model has 2 features, but in.csv has 3" in message
 
 
 def test_temporary_data_has_no_file_name(run_command, monkeypatch):
@@ -254,7 +282,7 @@ def test_transform_distinguishes_repeated_names(run_command):
 @pytest.mark.parametrize("backend", list_installed_libraries())
 @pytest.mark.parametrize("suffix", ["tsv", "parquet", "npy"])
 def test_large_integers_are_exact(run_command, backend, suffix):
-    x = np.c_[2**60 + np.arange(50), np.arange(50) % 3 - 2**62, np.arange(50) % 7]
+    x = np.c_[np.arange(50) % 3 - 2**62, 2**60 + np.arange(50)[::-1], np.arange(50) % 7]
     np.save("in.npy", x)
     np.savetxt("in.tsv", x, "%d", "\t", header="a\tb\tc", comments="")
     pq.write_table(pa.table(list(x.T), list("abc")), "in.parquet")
@@ -268,9 +296,8 @@ def test_large_integers_are_exact(run_command, backend, suffix):
     assert_allclose(pca_xp.load("model").scale_, PCA(standardize=True).fit(x).scale_)
 
 
-def test_fit_by_transferred_blocks_has_the_accuracy_of_fit(run_command, monkeypatch):
+def test_fit_on_another_backend_has_the_accuracy_of_fit(run_command):
     pytest.importorskip("torch")
-    monkeypatch.setattr("pca_xp._data.transferred.MAX_BLOCK_BYTES", 512)
     rng = np.random.default_rng(0)
     x = rng.normal(size=(200, 3)) * [1, 1e-4, 1e-9] @ np.linalg.qr(rng.normal(size=(3, 3)))[0]
     np.save("in.npy", x)

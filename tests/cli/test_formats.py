@@ -128,3 +128,67 @@ def test_npy_columns_are_selected_and_transposed(check_fit):
 def test_unsupported_format_lists_the_supported_ones(run_command, name):
     Path(name).write_bytes(gzip.compress(CSV_BYTES))
     assert ".xlsx, .xls, .ods, Parquet" in run_command(f"fit {name}", should_fail=True)
+
+
+def test_first_visible_sheet_is_read_with_its_booleans(check_fit):
+    pytest.importorskip("python_calamine")
+    workbook, flags = pytest.importorskip("openpyxl").Workbook(), [True, False, False, True]
+    workbook.active.append([1, 2])
+    workbook.active.sheet_state = "hidden"
+    workbook.active = sheet = workbook.create_sheet("data")
+    for row, flag in zip(ROWS, ["flag", *flags], strict=True):
+        sheet.append([*row, flag])
+    workbook.save("in.xlsx")
+    assert "Read sheet 'data'" in check_fit("in.xlsx", np.c_[X, flags])
+    pq.write_table(TABLE.append_column("flag", pa.array(flags)), "in.parquet")
+    check_fit("in.parquet", np.c_[X, flags])
+
+
+@pytest.mark.parametrize("name", ["in.arrow", "in.arrows"])
+def test_arrow_stream_is_read(check_fit, name):
+    with pa.ipc.new_stream(name, TABLE.schema) as writer:
+        writer.write_table(TABLE, max_chunksize=3)
+    check_fit(name)
+
+
+def test_parquet_directory_may_have_other_files_but_no_damaged_one(check_fit, run_command):
+    Path("in").mkdir()
+    Path("in/README.md").write_text("# Data")
+    pq.write_table(TABLE, "in/000000_0")
+    assert "not Parquet: 'README.md'" in check_fit("in")
+    Path("in/part.parquet").write_bytes(Path("in/000000_0").read_bytes()[:-9])
+    assert "part.parquet" in run_command("fit in", should_fail=True)
+
+
+@pytest.mark.parametrize("name", ["_delta_log/0.json", "metadata/v1.metadata.json"])
+def test_versioned_table_directory_is_refused(run_command, name):
+    (path := Path("in", name)).parent.mkdir(parents=True)
+    path.touch()
+    pq.write_table(TABLE, "in/part.parquet")
+    assert "superseded rows" in run_command("fit in", should_fail=True)
+
+
+@pytest.mark.parametrize("kind", ["period", "interval", "date", "range"])
+def test_pandas_index_and_categories_mean_what_pandas_reads(check_fit, run_command, kind):
+    pd = pytest.importorskip("pandas")
+    index = {
+        "period": pd.period_range("2024-01", periods=4, freq="M"),
+        "interval": pd.interval_range(0, 4),
+        "date": pd.date_range("2024-01-01", periods=4).date,
+        "range": pd.RangeIndex(10, 14),
+    }[kind]
+    frame = pd.DataFrame(X, index, list("abc")).assign(batch=pd.Categorical([3, 1, 3, 2]))
+    frame.assign(year=pd.period_range("2020", periods=4, freq="Y")).to_parquet("in.parquet")
+    assert "(not numeric): 'batch', 'year'" in check_fit("in.parquet")
+    check_fit("in.parquet --columns a:batch", np.c_[X, [3, 1, 3, 2]])
+    run_command("fit in.parquet --label batch --scores s.csv")
+    scores = pd.read_csv("s.csv", dtype=str)
+    assert scores.iloc[:, 0].tolist() == [*map(str, index)]
+    assert scores["batch"].tolist() == list("3132")
+
+
+def test_counter_does_not_widen_float32_features(run_command):
+    values = np.random.default_rng(0).normal(size=(9, 3)).astype(np.float32)
+    pq.write_table(pa.table({"row": np.arange(9), "v": list(values)}), "in.parquet")
+    run_command("fit in.parquet --scores s.npy")
+    assert np.load("s.npy").dtype == np.float32

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from pca_xp._cli.reading import read_table
 from pca_xp._cli.reading.options import ReadOptions
-from pca_xp._cli.reading.readers import read_table
 
 pytest.importorskip("pyarrow")
 pytest.importorskip("tqdm")

@@ -1,173 +1,270 @@
-"""From batches to a `Table` that maps temporary files, in one pass."""
+"""From a `TableSource` to a `Table` that maps temporary files. The source is read once."""
 
 import itertools
 import mmap
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from pca_xp._cli.reading.batches import Batch, BatchReader
-from pca_xp._cli.reading.columns import (
-    NO_FEATURE_MESSAGE,
-    ColumnRoles,
-    is_exact_in_float32,
-    is_string,
-)
-from pca_xp._cli.reading.matrix import select_values, write_memmap
-from pca_xp._cli.reading.options import ReadOptions, find_feature_indices
-from pca_xp._cli.reading.parsing import BlockParser, CellError
+from pca_xp._cli.reading import roles
+from pca_xp._cli.reading.cells import Batch, ColumnParser, TableSource, is_number, is_numeric_dtype
+from pca_xp._cli.reading.options import ReadOptions, find_index, select_columns
 from pca_xp._cli.reading.table import (
     Table,
+    apply_missing_policy,
     create_row_progress_bar,
     format_column,
     make_names_unique,
+    write_memmap,
 )
 from pca_xp._core.dtype_limits import HostArray
+from pca_xp._data.frames import format_names
 
+_NO_FEATURE_MESSAGE = "no column is numeric. Pass a table of numbers, or its --delimiter."
 _MAX_HEADER_ROWS = 30
+_STRING_DTYPES = pa.string(), pa.large_string()
 
 
-def assemble_table(reader: BatchReader, options: ReadOptions) -> Table:
-    first_batch = next(reader.batches, None)
+def assemble_table(source: TableSource, options: ReadOptions) -> Table:
+    first_batch = next(source.batches, None)
     if first_batch is None:
         raise ValueError("the file has no data rows. Pass a file with data.")
-    roles = ColumnRoles(reader, options, first_batch)
-    writer = _TableWriter(reader, options, roles)
-    table = writer.write_batches(itertools.chain([first_batch], reader.batches))
-    is_empty = writer.missing_counts == len(table.values)
+    builder = _TableBuilder(source, options)
+    builder.parser.exclude_text_columns(first_batch)
+    batches = itertools.chain([first_batch], source.batches)
+    del first_batch
+    table = builder.build_table(batches)
+    if not options.keeps_totals:
+        table = roles.drop_totals(table)
     if options.transpose:
-        table = _transpose_table(_select_features(table, is_empty), reader, options, roles)
-        is_empty = np.isnan(np.fmax.reduce(table.values, axis=0))
-    indices = None
-    if options.feature_names is not None and table.has_header:
-        indices = find_feature_indices(table.feature_names or [], options.feature_names)
-    elif len(is_empty) == options.feature_count:  # the model needs the empty columns too
-        indices = list(range(len(is_empty)))
-    missing_policy = options.missing_policy if writer.missing_counts.any() else "keep"
-    return _select_features(table, is_empty, indices, missing_policy)
+        table = _transpose_table(table, source, options, builder.names)
+    return apply_missing_policy(table, options) if builder.has_missing_values else table
 
 
-def _select_features(
-    table: Table,
-    is_empty: HostArray,
-    indices: list[int] | None = None,
-    missing_policy: str = "keep",
-) -> Table:
-    """Keep the features at `indices`, or else those that are not empty, and report the others."""
-    names, skip_reasons = table.feature_names or [], dict(table.skip_reasons)
-    if not (indices := indices or np.flatnonzero(~is_empty).tolist()):
-        raise ValueError(NO_FEATURE_MESSAGE)
-    if missing_policy == "keep" and indices == list(range(len(names))):
-        return table
-    for index in sorted(set(range(len(names))) - set(indices)):
-        skip_reasons.setdefault(names[index], "empty" if is_empty[index] else "not in the model")
-    return select_values(replace(table, skip_reasons=skip_reasons), indices, missing_policy)
+class _TableBuilder:
+    """Assigns each column its role: first from the options, and then from all of its values."""
 
+    def __init__(self, source: TableSource, options: ReadOptions) -> None:
+        self._source, self._options = source, options
+        self.names = names = make_names_unique(source.names or [""] * len(source.dtypes))
+        indices, reasons = select_columns(names, options)
+        self._label_index = None
+        if options.label_column is not None and not options.transpose:
+            self._label_index = find_index(names, options.label_column, "--label")
+            if reasons.get(self._label_index) != "--skip":
+                reasons[self._label_index] = "label"
+        model_names = options.feature_names if source.names and not options.transpose else None
+        self._is_automatic = not options.selected_columns and model_names is None
+        if model_names is not None:
+            indices = _find_model_indices(names, model_names)
+            if conflicts := [names[index] for index in indices if index in reasons]:
+                raise ValueError(
+                    f"the model requires the columns {format_names(conflicts)}. "
+                    "Do not exclude them with --columns, --skip or --label."
+                )
+            reasons = dict.fromkeys({*range(len(names))} - {*indices}, "not in the model") | reasons
+        for index in set(range(source.row_name_count)) - set(() if self._is_automatic else indices):
+            if reasons.get(index) not in ("--skip", "label"):
+                reasons[index] = "row names"
+        for index in indices if self._is_automatic else ():
+            dtype = source.dtypes[index]
+            if dtype not in _STRING_DTYPES and not is_numeric_dtype(dtype):
+                reasons.setdefault(index, "not numeric")
+            elif pa.types.is_integer(dtype) and roles.has_id_name(names[index]):
+                reasons.setdefault(index, roles.IDENTIFIER_REASON)
+        self._skip_reasons, self.has_missing_values = reasons, False
+        indices = [index for index in indices if index not in reasons]
+        self.parser = ColumnParser(source, names, indices, options.decimal_mark)
 
-class _TableWriter:
-    def __init__(self, reader: BatchReader, options: ReadOptions, roles: ColumnRoles) -> None:
-        self._reader, self._roles, indices = reader, roles, roles.feature_indices
-        dtypes = [reader.dtypes[index] for index in indices]
-        self._dtype = np.float32 if all(map(is_exact_in_float32, dtypes)) else np.float64
-        is_text = np.array([is_string(dtype) for dtype in dtypes])
-        self._parser = BlockParser(indices, is_text, options.decimal_mark, reader.delimiter)
-        self._is_text_format = reader.header_number is not None
-        self._first_row_number = 0
-        self.missing_counts = np.zeros(len(indices), int)
+    def build_table(self, batches: Iterator[Batch]) -> Table:
+        source, options, reasons = self._source, self._options, self._skip_reasons
+        values, row_columns = self._write_batches(batches)
+        self._classify_text_columns(row_columns)
+        indices, row_numbers = self.parser.indices.tolist(), row_columns["number"]
+        names, offsets = (
+            [self.names[i] for i in indices],
+            np.nan_to_num(self.parser.offsets[indices]),
+        )
+        table = Table(
+            values,
+            names,
+            lambda row: f"{source.row_unit} {row_numbers[row]}",
+            lambda position: format_column(names[position]),
+            offsets if offsets.any() else None,
+            has_header=source.names is not None,
+            is_empty_row=row_columns["is_empty"].to_numpy(),
+            header_description=source.header_description,
+            notes=source.notes,
+        )
+        positions = self._find_features(table)
+        features = [indices[position] for position in positions]
+        self.has_missing_values = bool((self.parser.number_counts[features] < len(values)).any())
+        table = replace(
+            table,
+            passthrough_columns=self._select_passthrough_columns(table, row_columns),
+            label_name=None if self._label_index is None else self.names[self._label_index],
+            skip_reasons={self.names[index]: reason for index, reason in sorted(reasons.items())},
+        )
+        return _drop_empty_rows(
+            table.select_features(positions, self._get_dtype(features)), options
+        )
 
-    def write_batches(self, batches: Iterator[Batch]) -> Table:
-        reader, roles = self._reader, self._roles
-        label_indices = [] if roles.label_index is None else [roles.label_index]
-        indices = sorted({*roles.row_name_indices, *label_indices})
-        names = [roles.names[index] for index in indices]
-        if indices[:1] == [0] != label_indices and reader.names and not reader.names[0]:
-            names[0] = ""
-        fields = [(name, reader.dtypes[index]) for name, index in zip(names, indices, strict=True)]
-        schema = pa.schema([("row_number", pa.int64()), *fields])
+    def _write_batches(self, batches: Iterator[Batch]) -> tuple[HostArray, Any]:
+        """Return the parsed columns, and an Arrow table of those that may describe the rows."""
+        dtypes, dtype = self._source.dtypes, self._get_dtype(self.parser.indices.tolist())
+        indices = {*range(min(self._source.row_name_count + 1, len(dtypes))), self._label_index}
+        fields = {i: (str(i), dtypes[i]) for i in indices if i is not None}
+        schema = pa.schema([("number", pa.int64()), ("is_empty", pa.bool_()), *fields.values()])
         with tempfile.TemporaryFile() as file, create_row_progress_bar("reading") as progress_bar:
 
             def process_batch(batch: Batch) -> HostArray:
-                columns = [batch.row_numbers, *map(batch.get_column, indices)]
+                columns = [batch.row_numbers, batch.is_empty, *map(batch.get_column, fields)]
                 stream.write(pa.record_batch(columns, schema=schema))
                 progress_bar.update(len(batch.row_numbers))
-                return self._parse_batch(batch)
+                return np.ascontiguousarray(self.parser.parse_batch(batch), dtype)
 
             with pa.ipc.new_stream(file, schema) as stream:
                 values = write_memmap(batches, process_batch)
             file.flush()
             buffer = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        columns = pa.ipc.open_stream(buffer).read_all()
-        offsets = np.nan_to_num(self._parser.offsets)
-        header_description = f"names on {reader.row_unit} {reader.header_number}"
-        return Table(
-            values,
-            [roles.names[index] for index in roles.feature_indices],
-            lambda row: f"{reader.row_unit} {columns[0][row]}",
-            self._format_feature,
-            offsets if offsets.any() else None,
-            reader.names is not None,
-            columns.remove_column(0) if indices else None,
-            None if roles.label_index is None else roles.names[roles.label_index],
-            {roles.names[index]: reason for index, reason in sorted(roles.skip_reasons.items())},
-            {None: "", 0: "no header"}.get(reader.header_number, header_description),
-            reader.notes,
+        return values, pa.ipc.open_stream(buffer).read_all()
+
+    def _get_dtype(self, indices: list[int]) -> Any:
+        """Return float32 if it represents these columns exactly, and otherwise float64."""
+        dtypes = {self._source.dtypes[index] for index in indices} - {pa.float32(), pa.null()}
+        is_exact = all(is_numeric_dtype(dtype) and dtype.bit_width < 32 for dtype in dtypes)
+        return np.float32 if is_exact else np.float64
+
+    def _classify_text_columns(self, row_columns: Any) -> None:
+        """Skip each column that is mostly text. Raises ValueError for text in a numeric column."""
+        parser, first_index = self.parser, self._source.row_name_count
+        for index, (number, examples) in sorted(parser.first_text.items(), key=lambda x: x[1][0]):
+            counts = parser.number_counts[index], parser.text_counts[index]
+            if self._is_automatic and not roles.is_mostly_numeric(*counts, examples):
+                self._skip_reasons[index] = "text"
+            elif (
+                self._is_automatic
+                and index == first_index
+                and roles.has_mixed_names(row_columns[str(index)].combine_chunks())
+            ):
+                self._skip_reasons[index] = "row names"
+            else:
+                problem = "a number with another decimal mark (--decimal)"
+                problem = problem if is_number(examples[0]) else "not a number"
+                message = (
+                    f"{parser.format_cell(number, index)} contains {examples[0][:60]!r}, "
+                    f"{problem}. Correct the cell, or exclude the column with --skip."
+                )
+                is_near_start = number < row_columns["number"][0].as_py() + _MAX_HEADER_ROWS
+                if is_near_start and self._source.header_description:
+                    message += " If the data start later, pass --header-line or --data-line."
+                raise ValueError(message)
+
+    def _find_features(self, table: Table) -> list[int]:
+        """Skip identifiers and empty columns, and return the positions of the others."""
+        indices, options, reasons = self.parser.indices.tolist(), self._options, self._skip_reasons
+        is_empty = self.parser.number_counts == 0
+        if self._is_automatic and indices:
+            first = 0 if indices[0] == self._source.row_name_count else None
+            identifiers = roles.find_identifiers(table, first, options.transpose)
+            if sum(not is_empty[i] and i not in reasons for i in indices) > len(identifiers):
+                reasons.update({indices[p]: why for p, why in identifiers.items()} | reasons)
+        remaining = [index for index in indices if index not in reasons]
+        if options.transpose or len(remaining) != options.feature_count:  # a model needs them all
+            reasons.update({index: "empty" for index in remaining if is_empty[index]})
+        if not (positions := [p for p, index in enumerate(indices) if index not in reasons]):
+            raise ValueError(_NO_FEATURE_MESSAGE)
+        return positions
+
+    def _select_passthrough_columns(self, table: Table, row_columns: Any) -> Any:
+        """Return the row names and the label as an Arrow table, or None if there are none."""
+        source, reasons = self._source, self._skip_reasons
+        columns = {
+            index: row_columns[str(index)]
+            for index in range(max(source.row_name_count, 1))
+            if reasons.get(index) not in (None, "--skip", "label", "empty")
+            and _can_name_rows(source.dtypes[index])
+        }
+        for position, index in enumerate(self.parser.indices.tolist()):
+            if not columns and reasons.get(index) == roles.COUNTER_REASON and table.offsets is None:
+                counter = pa.array(table.values[:, position], from_pandas=True)
+                columns[index] = counter.cast(pa.int64())
+        if self._label_index is not None:
+            columns[self._label_index] = row_columns[str(self._label_index)]
+        indices = sorted(columns)
+        names = [self.names[index] for index in indices]
+        if indices[:1] == [0] != [self._label_index] and source.names and not source.names[0]:
+            names[0] = ""
+        return pa.table([columns[index] for index in indices], names) if indices else None
+
+
+def _can_name_rows(dtype: Any) -> bool:
+    is_name = dtype in _STRING_DTYPES or pa.types.is_dictionary(dtype)
+    return is_name or is_numeric_dtype(dtype) or pa.types.is_temporal(dtype)
+
+
+def _find_model_indices(names: list[str], model_names: Sequence[str]) -> list[int]:
+    """Return the index in `names` of each feature of a model."""
+    indices = {name: index for index, name in enumerate(names)}
+    if missing_names := [name for name in model_names if name not in indices]:
+        raise ValueError(
+            f"the model requires the features {format_names(missing_names)}, which the file "
+            "lacks. Pass a file with the features of the fit."
         )
+    if len(set(model_names)) < len(model_names):
+        raise ValueError("the model has repeated feature names. Fit it again.")
+    return [indices[name] for name in model_names]
 
-    def _parse_batch(self, batch: Batch) -> HostArray:
-        roles, row_unit = self._roles, self._reader.row_unit
-        self._first_row_number = self._first_row_number or batch.row_numbers[0]
-        roles.classify_columns(batch)
-        if self._is_text_format and (row := roles.find_total_row(batch)) is not None:
-            raise ValueError(
-                f"{row_unit} {batch.row_numbers[row]} appears to be a row of totals or means, "
-                "which would distort the fit. Delete it, or pass --skip 1 if it is data."
-            )
-        is_active = np.isin(roles.feature_indices, list(roles.skip_reasons), invert=True)
-        try:
-            block = self._parser.parse_batch(batch, is_active)
-        except CellError as error:
-            row, column = divmod(error.args[0], len(is_active))
-            number = batch.row_numbers[row]
-            message = f"{row_unit} {number}, {self._format_feature(column)} {error.args[1]}"
-            is_near_header = (
-                self._is_text_format and number < self._first_row_number + _MAX_HEADER_ROWS
-            )
-            if is_near_header and "not a number." in message:
-                message += f" If that {row_unit} is the last of the header, pass --header-line."
-            raise ValueError(message) from None
-        if (is_missing := np.isnan(block)).any():
-            self.missing_counts += is_missing.sum(axis=0)
-        return np.ascontiguousarray(block, self._dtype)
 
-    def _format_feature(self, feature: int) -> str:
-        return format_column(self._roles.names[self._roles.feature_indices[feature]])
+def _drop_empty_rows(table: Table, options: ReadOptions) -> Table:
+    """Drop the empty rows at the end, and those between data unless the options keep them."""
+    is_empty = table.is_empty_row
+    assert is_empty is not None
+    is_trailing = np.logical_and.accumulate(is_empty[::-1])[::-1]
+    count = np.count_nonzero(is_empty & ~is_trailing)
+    if not count or (options.keeps_empty_rows and not options.transpose):
+        return table.drop_rows(is_trailing)
+    location = table.format_row(int(is_empty.argmax()))
+    return table.drop_rows(is_empty, f"Ignored {count:,} empty row(s); the first is {location}")
 
 
 def _transpose_table(
-    table: Table, reader: BatchReader, options: ReadOptions, roles: ColumnRoles
+    table: Table, source: TableSource, options: ReadOptions, column_names: list[str]
 ) -> Table:
     """Return the table with the file's rows as features, and its columns as samples."""
-    if table.offsets is not None:
+    if table.offsets is not None and table.offsets.any():
         raise ValueError("--transpose would round integers beyond 2**53. Transpose the file.")
     columns = {"": table.feature_names or []}
     if options.label_column:
-        if reader.label_cells is None or len(reader.label_cells) != len(roles.names):
+        if source.label_cells is None or len(source.label_cells) != len(column_names):
             raise ValueError(
                 "with --transpose, --label requires a complete row of text or a sheet."
             )
-        labels = dict(zip(roles.names, reader.label_cells, strict=True))
+        labels = dict(zip(column_names, source.label_cells, strict=True))
         columns[options.label_column] = [labels[name].strip() for name in columns[""]]
     names = [""] * len(table.values)
-    if roles.row_name_indices:
+    if table.passthrough_columns:
         row_names = table.passthrough_columns[0].cast(pa.string()).fill_null("").to_pylist()
         names = [name.strip() for name in row_names]
-    return replace(
+    table = replace(
         table.transpose_axes(),
-        feature_names=make_names_unique(names, "row"),
-        has_header=bool(roles.row_name_indices),
+        feature_names=(names := make_names_unique(names, "row")),
+        offsets=None,
+        has_header=bool(table.passthrough_columns),
         passthrough_columns=pa.table(columns),
         label_name=options.label_column,
     )
+    is_empty = np.isnan(np.fmax.reduce(table.values, axis=0))
+    indices = np.flatnonzero(~is_empty | (len(names) == options.feature_count)).tolist()
+    if options.feature_names is not None and table.has_header:
+        indices = _find_model_indices(names, options.feature_names)
+    reasons = {
+        names[index]: "empty" if is_empty[index] else "not in the model"
+        for index in sorted({*range(len(names))} - {*indices})
+    }
+    table = replace(table, skip_reasons=reasons | table.skip_reasons).select_features(indices)
+    return table if options.keeps_totals else roles.drop_totals(table)

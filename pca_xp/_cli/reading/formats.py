@@ -1,5 +1,6 @@
-"""Spreadsheets, Parquet and Feather."""
+"""Spreadsheets, Parquet and Arrow files."""
 
+import importlib.util
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,39 +10,45 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pca_xp._cli.reading.batches import BatchReader, TypedBatch
-from pca_xp._cli.reading.header import Record, create_text_reader
+from pca_xp._cli.reading.cells import Batch, TableSource
+from pca_xp._cli.reading.header import TextRows, create_text_source
 from pca_xp._cli.reading.options import ReadOptions, find_index
 from pca_xp._core.errors import import_optional_dependency
 from pca_xp._data.frames import format_names
 
 _MAX_BATCH_CELLS, _MIN_BATCH_ROWS = 1 << 21, 256
+# The directories of these formats also contain the files of earlier versions of the table.
+_VERSIONED_FORMATS = {"_delta_log": "Delta", "*.metadata.json": "Iceberg", ".hoodie": "Hudi"}
 
 
-def open_spreadsheet(path: Path, options: ReadOptions) -> BatchReader:
+def open_spreadsheet(path: Path, options: ReadOptions) -> TableSource:
     calamine = import_optional_dependency("python_calamine", "cli")
     try:
         with path.open("rb") as file, calamine.load_workbook(file) as workbook:
-            names = workbook.sheet_names
-            index = find_index(names, options.sheet or names[0], "--sheet", "sheet")
+            names, visibility = workbook.sheet_names, calamine.SheetVisibleEnum.Visible
+            visible = (s.name for s in workbook.sheets_metadata if s.visible == visibility)
+            index = find_index(names, options.sheet or next(visible, names[0]), "--sheet", "sheet")
             sheet = workbook.get_sheet_by_index(index, load_merged_cells=False)
             rows = sheet.to_python(preserve_errors=True)
     except calamine.CalamineError as error:
         raise ValueError(f"the spreadsheet is unreadable ({error}). Save it again.") from error
-    records, mark = [], options.decimal_mark or "."
-    for number, row in enumerate(rows, sheet.start[0] + 1 if rows else 1):
-        cells = [_format_cell(value, mark) for value in row]
-        if number >= (options.header_line or 0) and any(map(str.strip, cells)):
-            records.append(Record(number, cells))
+    numbers, mark = np.arange(len(rows)) + (sheet.start[0] + 1 if rows else 1), options.decimal_mark
+    cells = pa.array(
+        ([_format_cell(value, mark or ".") for value in row] for row in rows), pa.list_(pa.string())
+    )
+    is_read = numbers >= (options.header_line or 0)
     description = f"sheet {names[index]!r} of {format_names(names)} (--sheet selects one)"
     try:
-        reader = create_text_reader(records, options, "row")
+        chunks = iter([TextRows(numbers[is_read], cells.filter(is_read))])
+        source = create_text_source(chunks, options, "row")
     except ValueError as error:
         raise ValueError(f"{description}: {error}") from error
-    return reader._replace(notes=(f"Read {description}",) * (len(names) > 1) + reader.notes)
+    return source._replace(notes=(f"Read {description}",) * (len(names) > 1) + source.notes)
 
 
 def _format_cell(value: Any, decimal_mark: str) -> str:
+    if isinstance(value, bool):
+        return str(int(value))
     if not isinstance(value, float):
         return str(getattr(value, "value", value))  # an error such as #DIV/0! has a `value`
     # A fourth decimal shows that the point in 1.125 is not a thousands separator.
@@ -49,37 +56,25 @@ def _format_cell(value: Any, decimal_mark: str) -> str:
     return text.replace(".", decimal_mark)
 
 
-def open_dataset(path: Path, is_parquet: bool) -> BatchReader:
-    """Open a Parquet file, a directory of them, or a Feather file."""
-    import pyarrow.dataset as ds  # it is slow to import
-
-    file_format = ds.IpcFileFormat()
-    if is_parquet:  # without pre-buffering, memory does not grow with the size of a row group
-        file_format = ds.ParquetFileFormat(pre_buffer=False, use_buffered_stream=True)
-    partitioning = ds.HivePartitioning.discover(infer_dictionary=True)
-    try:
-        dataset = ds.dataset(path, format=file_format, partitioning=partitioning)
-    except pa.ArrowInvalid as error:
-        if "duplicate field" not in str(error):
-            raise
-        raise ValueError("some column names are repeated. Rename those columns.") from error
-    # part.2 precedes part.10.
-    fragments = sorted(
-        dataset.get_fragments(), key=lambda f: re.sub(r"\d+", lambda m: m[0].zfill(20), f.path)
-    )
-    schema = _unify_schemas(dataset.schema, fragments)
+def open_dataset(path: Path, is_parquet: bool) -> TableSource:
+    """Open a Parquet file, a directory of them, or an Arrow file or stream."""
+    paths, notes = _list_parquet_files(path) if path.is_dir() else ([str(path)], ())
+    schema, fragments = _open_fragments(path, paths, is_parquet)
 
     def scan_columns(names: list[str], batch_size: int) -> Iterator[Any]:
         options = {"batch_size": batch_size, "batch_readahead": 1, "use_threads": False}
         for fragment in fragments:
             yield from filter(len, fragment.to_batches(schema, names, **options))
 
-    index_columns = (schema.pandas_metadata or {}).get("index_columns", [])
+    metadata = schema.pandas_metadata or {}
+    pandas_columns = {column.get("field_name"): column for column in metadata.get("columns", [])}
+    index_columns = metadata.get("index_columns", [])
     index_names = [name for name in index_columns if name in schema.names]
-    # pandas stores a RangeIndex as metadata only.
-    ranges = [r for r in index_columns if isinstance(r, dict) and r["name"] and path.is_file()]
+    # pandas stores a RangeIndex as metadata only. The default one names nothing.
+    ranges = [r for r in index_columns if isinstance(r, dict) and path.is_file()]
+    ranges = [r for r in ranges if (r["name"], r["start"], r["step"]) != (None, 0, 1)]
     column_order = [*index_names, *(name for name in schema.names if name not in index_names)]
-    names, dtypes = [str(r["name"]) for r in ranges], [pa.int64()] * len(ranges)
+    names, dtypes = [str(r["name"] or "") for r in ranges], [pa.int64()] * len(ranges)
     vector_lengths = {}
     for name in column_order:
         dtype = schema.field(name).type
@@ -90,36 +85,92 @@ def open_dataset(path: Path, is_parquet: bool) -> BatchReader:
             dtypes += [dtype.value_type] * length
         else:
             names.append("" if name.startswith("__index_level_") else name)
-            dtypes.append(schema.field(name).type)
+            empty_column = pa.nulls(0, schema.field(name).type)
+            dtypes.append(_restore_pandas_type(empty_column, pandas_columns.get(name, {})).type)
 
-    def iterate_batches() -> Iterator[TypedBatch]:
+    def iterate_batches() -> Iterator[Batch]:
         row_count, batch_size = 0, max(_MAX_BATCH_CELLS // len(names), _MIN_BATCH_ROWS)
         for batch in scan_columns(column_order, batch_size):
             rows = np.arange(row_count, row_count := row_count + len(batch))
             columns = [pa.array(r["start"] + r["step"] * rows) for r in ranges]
             for name, column in zip(column_order, batch.columns, strict=True):
-                length = vector_lengths.get(name)
-                columns += (
-                    _split_vectors(column, name, length, int(rows[0])) if length else [column]
-                )
-            yield TypedBatch(rows + 1, columns)
+                if length := vector_lengths.get(name):
+                    columns += _split_vectors(column, name, length, int(rows[0]))
+                else:
+                    columns.append(_restore_pandas_type(column, pandas_columns.get(name, {})))
+            yield Batch(rows + 1, np.zeros(len(rows), bool), columns=columns)
 
-    return BatchReader(names, dtypes, iterate_batches(), len(ranges) + len(index_names))
+    row_name_count = len(ranges) + len(index_names)
+    return TableSource(names, dtypes, iterate_batches(), row_name_count, notes=notes)
 
 
-def _unify_schemas(schema: Any, fragments: list[Any]) -> Any:
-    """Return a schema for all files. Arrow alone would omit columns that the first one lacks."""
-    if not fragments:
+def _list_parquet_files(directory: Path) -> tuple[list[str], tuple[str, ...]]:
+    """Return the Parquet files, in which part.2 precedes part.10, and a note on any other file."""
+    for pattern, format_name in _VERSIONED_FORMATS.items():
+        if any(directory.rglob(pattern)):
+            raise ValueError(
+                f"the directory is a table in the {format_name} format, whose files may include "
+                "superseded rows. Export the table to Parquet."
+            )
+    paths, other_names = [], []
+    for path in sorted(directory.rglob("*")):
+        name = path.relative_to(directory)
+        if path.is_file() and not any(part.startswith((".", "_")) for part in name.parts):
+            with path.open("rb") as file:
+                if path.suffix.lower() in (".parquet", ".pq") or file.read(4) == b"PAR1":
+                    paths.append(str(path))
+                else:
+                    other_names.append(str(name))
+    if not paths:
         raise ValueError("the directory contains no Parquet file. Pass a file.")
+    paths.sort(key=lambda name: re.sub(r"\d+", lambda match: match[0].zfill(20), name))
+    note = f"Ignored files that are not Parquet: {format_names(other_names)}"
+    return paths, (note,) if other_names else ()
+
+
+def _open_fragments(root: Path, paths: list[str], is_parquet: bool) -> tuple[Any, list[Any]]:
+    """Return a schema for all files, and their fragments."""
+    import pyarrow.dataset as ds  # it is slow to import
+
+    file_format = ds.IpcFileFormat()
+    if is_parquet:  # without pre-buffering, memory does not grow with the size of a row group
+        file_format = ds.ParquetFileFormat(pre_buffer=False, use_buffered_stream=True)
+    partitioning = ds.HivePartitioning.discover(infer_dictionary=True) if root.is_dir() else None
+    try:
+        if not is_parquet and pa.memory_map(paths[0]).read(6) != b"ARROW1":
+            dataset = ds.dataset(pa.ipc.open_stream(pa.memory_map(paths[0])).read_all())
+        else:
+            dataset = ds.dataset(
+                paths, format=file_format, partitioning=partitioning, partition_base_dir=str(root)
+            )
+    except pa.ArrowInvalid as error:
+        if "duplicate field" not in str(error):
+            raise
+        raise ValueError("some column names are repeated. Rename those columns.") from error
+    fragments = list(dataset.get_fragments())
     schemas = [fragment.physical_schema for fragment in fragments]
     for fragment, other in zip(fragments, schemas, strict=True):
+        # Arrow alone would omit the columns that the first file lacks.
         if difference := sorted(set(other.names) ^ set(schemas[0].names)):
             raise ValueError(
                 f"only one of {fragments[0].path} and {fragment.path} has the columns "
                 f"{format_names(difference)}. Pass a directory that contains one table."
             )
-    schema = pa.unify_schemas([schema, *schemas], promote_options="permissive")
-    return pa.schema([f.with_type(_replace_string_view(f.type)) for f in schema], schema.metadata)
+    schema = pa.unify_schemas([dataset.schema, *schemas], promote_options="permissive")
+    fields = [field.with_type(_replace_string_view(field.type)) for field in schema]
+    return pa.schema(fields, schema.metadata), fragments
+
+
+def _restore_pandas_type(column: Any, metadata: dict[str, Any]) -> Any:
+    """Return pandas's categories, periods and intervals, which are stored as numbers, as names."""
+    if str(metadata.get("numpy_type")).startswith(("period[", "interval[")):
+        if not importlib.util.find_spec("pandas"):
+            raise ValueError(f"the dtype {metadata['numpy_type']} requires pandas. Install it.")
+        pandas = importlib.import_module("pandas")
+        dtype = pandas.api.types.pandas_dtype(metadata["numpy_type"])
+        names = pandas.Index(dtype.__from_arrow__(column)).astype(str)
+        return pa.array(names.tolist(), pa.string(), from_pandas=True).dictionary_encode()
+    return column.dictionary_encode() if metadata.get("pandas_type") == "categorical" else column
 
 
 def _replace_string_view(dtype: Any) -> Any:

@@ -22,12 +22,16 @@ class ReadOptions:
     skipped_columns: Sequence[str] = ()
     selected_columns: Sequence[str] = ()  # lists of columns and ranges; empty selects all numeric
     missing_policy: Literal["error", "drop", "keep"] = "error"  # "keep" returns NaN
+    imputation_hint: str = ""  # how the subcommand can estimate a missing value, if it can
+    keeps_empty_rows: bool = False  # False drops rows such as ",,", which often only space a table
+    keeps_totals: bool = False
     transpose: bool = False
     sheet: str | None = None
     encoding: str = "utf-8"
     delimiter: str | None = None  # None detects it
     decimal_mark: str | None = None  # None detects it
     header_line: int | None = None  # None detects it; 0 means that there is no header
+    data_line: int | None = None  # the first line below the header and its annotations
     feature_names: Sequence[str] | None = None  # those of a model
     feature_count: int | None = None  # that of a model
 
@@ -58,8 +62,15 @@ def add_read_options(parser: argparse.ArgumentParser) -> None:
         default="error",
         help="drop rows that have missing values",
     )
-    add_option("--sheet", "sheet", "SHEET", "a name or a number from 1 (default: the first)")
+    group.add_argument(
+        "--keep-totals",
+        dest="keeps_totals",
+        action="store_true",
+        help="use a row that is the sum or the mean of the others as data",
+    )
+    add_option("--sheet", "sheet", "SHEET", "a name or a number (default: the first visible one)")
     add_option("--header-line", "header_line", "N", "0 for no header", type=_parse_line_number)
+    add_option("--data-line", "data_line", "N", "the first line of data", type=_parse_line_number)
     add_option("--delimiter", "delimiter", "CHAR", "or tab or whitespace", type=_parse_delimiter)
     add_option("--decimal", "decimal_mark", "MARK", ". or , (default: detect)", choices=[".", ","])
     add_option("--encoding", "encoding", "NAME", "such as cp1252 (default: utf-8)", default="utf-8")
@@ -102,19 +113,6 @@ def _find_indices(names: list[str], selections: Sequence[str], option_name: str)
 
     items = (i for text in selections for i in ([text] if text in names else text.split(",")))
     return list(dict.fromkeys(index for item in items for index in expand_item(item.strip())))
-
-
-def find_feature_indices(names: list[str], feature_names: Sequence[str]) -> list[int]:
-    """Return the index in `names` of each feature of a model."""
-    indices = {name: index for index, name in enumerate(names)}
-    if missing_names := [name for name in feature_names if name not in indices]:
-        raise ValueError(
-            f"the model requires the features {format_names(missing_names)}, which the file "
-            "lacks. Pass a file with the features of the fit."
-        )
-    if len(set(feature_names)) < len(feature_names):
-        raise ValueError("the model has repeated feature names. Fit it again.")
-    return [indices[name] for name in feature_names]
 
 
 def _parse_line_number(text: str) -> int:

@@ -1,21 +1,23 @@
 """The result of reading a file: a memory-mapped matrix with its metadata."""
 
 import re
+import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
+
+from pca_xp._cli.reading.options import ReadOptions, select_columns
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.progress import create_progress_bar
 from pca_xp._core.slicing import split_range
 from pca_xp._data.frames import format_names
 
-MISSING_VALUE_MESSAGE = (
-    "has a missing value. Fit with --missing impute to estimate it, or pass --drop-missing to "
-    "drop such rows, or --skip to exclude the column."
-)
-_MAX_BLOCK_ELEMENTS = 1 << 24
+_CACHED_BLOCK_ELEMENTS = 1 << 17
+_MAX_PENDING_ITEMS = 3
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Table:
     has_header: bool = False  # if False, `feature_names` are generated
     passthrough_columns: Any = None  # an Arrow table of row names and labels, copied to the scores
     label_name: str | None = None
+    is_empty_row: HostArray | None = None  # (n,): True if every cell of the file's row is blank
     skip_reasons: dict[str, str] = field(default_factory=dict)  # by column name
     header_description: str = ""
     notes: tuple[str, ...] = ()
@@ -44,14 +47,58 @@ class Table:
             feature_names=None,
             format_row=self.format_feature,
             format_feature=self.format_row,
+            is_empty_row=None,
             header_description=f"transposed, {self.header_description}".removesuffix(", "),
         )
 
-    def iterate_row_slices(self, description: str) -> Iterator[slice]:
+    def select_features(self, indices: Sequence[int], dtype: Any = None) -> Self:
+        """Return the features at `indices`. A range of them in the same `dtype` is not copied."""
+        format_feature, dtype = self.format_feature, dtype or self.values.dtype
+        values, positions = self.values[:, indices[0] : indices[-1] + 1], np.array(indices)
+        if (np.diff(positions) != 1).any() or dtype != values.dtype:
+            values = write_memmap(
+                self.iterate_row_slices("selecting"),
+                lambda rows: self.values[rows].take(positions, axis=1).astype(dtype, copy=False),
+            )
+        return replace(
+            self,
+            values=values,
+            feature_names=self.feature_names and [self.feature_names[i] for i in indices],
+            format_feature=lambda feature: format_feature(indices[feature]),
+            offsets=None if self.offsets is None else self.offsets[positions],
+        )
+
+    def drop_rows(self, is_dropped: HostArray, *notes: str) -> Self:
+        """Return the other rows, with `notes` if any row is dropped. A range is not copied."""
+        if not is_dropped.any():
+            return self
+        format_row, passthrough = self.format_row, self.passthrough_columns
+        indices = np.flatnonzero(is_kept := ~is_dropped)
+        values = self.values[indices[0] : indices[-1] + 1]
+        if len(values) > len(indices):
+            slices = self.iterate_row_slices("selecting")
+            values = write_memmap(slices, lambda rows: self.values[rows][is_kept[rows]])
+        return replace(
+            self,
+            values=values,
+            format_row=lambda row: format_row(int(indices[row])),
+            passthrough_columns=passthrough.filter(is_kept) if passthrough else None,
+            is_empty_row=None if self.is_empty_row is None else self.is_empty_row[is_kept],
+            notes=(*self.notes, *notes),
+        )
+
+    def count_missing_values(self) -> HostArray:
+        """Return the count of each row."""
+        blocks = (self.values[rows] for rows in self.iterate_row_slices("checking"))
+        return np.concatenate([np.isnan(block).sum(axis=1) for block in blocks])
+
+    def iterate_row_slices(
+        self, description: str, max_elements: int = _CACHED_BLOCK_ELEMENTS
+    ) -> Iterator[slice]:
         """Yield the rows of each block, with a progress bar."""
         row_count, feature_count = self.values.shape
         with create_row_progress_bar(description, row_count) as progress_bar:
-            for rows in split_range(row_count, max(_MAX_BLOCK_ELEMENTS // feature_count, 1)):
+            for rows in split_range(row_count, max(max_elements // feature_count, 1)):
                 yield rows
                 progress_bar.update(rows.stop - rows.start)
 
@@ -68,6 +115,75 @@ class Table:
         for reason, names in names_by_reason.items():
             lines.append(f"Skipped ({reason}): {format_names(names, len(names))}")
         return "\n".join([*lines, *self.notes])
+
+
+def create_array_table(values: HostArray, options: ReadOptions) -> Table:
+    """Return the table of an array, all of whose cells are data. It is not scanned for NaN."""
+    if options.label_column:
+        raise ValueError("--label requires a table. All columns of an array are data.")
+    if values.ndim != 2 or not values.size or values.dtype.kind not in "biuf":
+        raise ValueError(
+            f"the array has the shape {values.shape} and the dtype {values.dtype}. Pass real "
+            "numbers in the shape (n, d)."
+        )
+    table = Table(values, None, lambda row: f"row {row + 1}", lambda index: f"column {index + 1}")
+    if options.selected_columns or options.skipped_columns:
+        names = make_names_unique([""] * values.shape[1])
+        indices, reasons = select_columns(names, options)
+        skip_reasons = {names[index]: reason for index, reason in reasons.items()}
+        table = replace(table, feature_names=names, skip_reasons=skip_reasons)
+        table = table.select_features(indices)
+    table = table.transpose_axes() if options.transpose else table
+    return apply_missing_policy(table, options) if options.missing_policy == "drop" else table
+
+
+def apply_missing_policy(table: Table, options: ReadOptions) -> Table:
+    """Keep, drop or reject the rows that have missing values. An empty row is never rejected."""
+    if options.missing_policy == "keep":
+        return table
+    is_incomplete = table.count_missing_values() > 0
+    if options.missing_policy == "drop":
+        if is_incomplete.all():
+            raise ValueError("every row has a missing value. Exclude such columns with --skip.")
+        note = f"Dropped {is_incomplete.sum():,} row(s) with missing values"
+        return table.drop_rows(is_incomplete, note)
+    if table.is_empty_row is not None:
+        is_incomplete &= ~table.is_empty_row
+    if is_incomplete.any():
+        row = int(is_incomplete.argmax())
+        location = table.format_location(row, int(np.isnan(table.values[row]).argmax()))
+        raise ValueError(format_missing_value(location, options))
+    return table
+
+
+def format_missing_value(location: str, options: ReadOptions) -> str:
+    return (
+        f"{location} has a missing value. Pass --drop-missing to drop such rows, or --skip to "
+        f"exclude the column. {options.imputation_hint}"
+    ).strip()
+
+
+def write_memmap[T](items: Iterable[T], create_block: Callable[[T], HostArray]) -> HostArray:
+    """Return the stacked blocks of `items`, mapped from a temporary file that has no name.
+
+    A second thread creates and writes each block, in order, while the next items are read.
+    """
+
+    def write_block(item: T) -> tuple[tuple[int, ...], Any]:
+        block = np.ascontiguousarray(create_block(item))
+        file.write(block.ravel().data)
+        return block.shape, block.dtype
+
+    with tempfile.TemporaryFile() as file, ThreadPoolExecutor(1) as executor:
+        futures = []
+        for item in items:
+            futures.append(executor.submit(write_block, item))
+            if len(futures) > _MAX_PENDING_ITEMS:
+                futures[-1 - _MAX_PENDING_ITEMS].result()
+        shapes, dtypes = zip(*(future.result() for future in futures), strict=True)
+        file.flush()
+        shape = sum(shape[0] for shape in shapes), shapes[0][1]
+        return np.memmap(file, dtypes[0], "r", shape=shape) if all(shape) else np.empty(shape)
 
 
 def create_row_progress_bar(description: str, row_count: int | None = None) -> Any:

@@ -1,10 +1,14 @@
-"""Delimited and whitespace-separated text."""
+"""From delimited or whitespace-separated text to rows of cells."""
 
-import csv
+import codecs
 import io
 import itertools
 import re
+import statistics
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
@@ -12,9 +16,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from pca_xp._cli.reading.batches import BatchReader, TextBatch
-from pca_xp._cli.reading.cells import NUMBER_PATTERNS, is_missing, is_number
-from pca_xp._cli.reading.header import Record, create_text_batch, create_text_reader
+from pca_xp._cli.reading.cells import NUMBER_PATTERNS, TableSource, is_missing, is_number
+from pca_xp._cli.reading.header import TextRows, create_text_source
 from pca_xp._cli.reading.options import WHITESPACE, ReadOptions
 from pca_xp._core.dtype_limits import HostArray
 
@@ -22,42 +25,55 @@ _DELIMITERS = "\t;|,"  # by preference: a comma may also be a decimal mark
 _SAMPLE_CHARACTER_COUNT, _MIN_SAMPLE_LINES = 1 << 18, 30
 _CHUNK_CHARACTER_COUNT = 4 << 20
 _MAX_FIELD_CHARACTERS = 1 << 26
+_LINE_END = b"\xff"  # a byte that UTF-8 never contains
 
 
-def open_text(file: TextIO, options: ReadOptions) -> BatchReader:
-    csv.field_size_limit(_MAX_FIELD_CHARACTERS)
-    skipped_count = sum(1 for _ in itertools.islice(file, max((options.header_line or 0) - 1, 0)))
-    lines = file.readlines(_SAMPLE_CHARACTER_COUNT)
-    lines += itertools.islice(file, max(_MIN_SAMPLE_LINES - len(lines), 0))
-    delimiter = options.delimiter or _detect_delimiter(lines, skipped_count)
-    splitter = _LineSplitter(file, delimiter, skipped_count)
-    records = splitter.split_records(splitter.normalize_lines(lines))
-    has_quoted_rows = "".join(lines).rstrip().rpartition("\n")[2].startswith('"')
-    reader = create_text_reader(records, options, "line", delimiter, has_quoted_rows)
-    splitter.validate_quotes(records, len(reader.dtypes))
-    remainder = splitter.iterate_batches(len(reader.dtypes))
-    return reader._replace(batches=itertools.chain(reader.batches, remainder))
+@contextmanager
+def open_text(
+    path: Path | None, compression: str | None, options: ReadOptions
+) -> Iterator[TableSource]:
+    """Open the file at `path`, or else standard input."""
+    try:
+        encoding = codecs.lookup(options.encoding).name.replace("utf-8-sig", "utf-8")
+    except LookupError as error:
+        raise ValueError(f"{error}. Pass an --encoding such as cp1252 or utf-16.") from error
+    with (
+        path.open("rb") if path else sys.stdin.buffer as stream,
+        io.TextIOWrapper(
+            pa.input_stream(stream, compression) if compression else stream,
+            encoding.replace("utf-8", "utf-8-sig"),
+            errors="surrogateescape",  # an undecodable byte raises later, where its line is known
+        ) as file,
+    ):
+        line_count = sum(1 for _ in itertools.islice(file, max((options.header_line or 0) - 1, 0)))
+        lines = file.readlines(_SAMPLE_CHARACTER_COUNT)
+        lines += itertools.islice(file, max(_MIN_SAMPLE_LINES - len(lines), 0))
+        delimiter = options.delimiter or _detect_delimiter(lines, line_count)
+        has_quoted_rows = next(filter(str.strip, reversed(lines)), "").startswith('"')
+        chunks = _iterate_rows(file, "".join(lines), delimiter, line_count)
+        del lines
+        yield create_text_source(chunks, options, "line", delimiter, has_quoted_rows)
 
 
 def _detect_delimiter(raw_lines: list[str], skipped_count: int) -> str:
-    text = re.sub(r'(?<![^\s,;|])"(?:[^"]|"")*+"', "x0", "".join(raw_lines))  # masks quoted fields
-    lines = [line for line in re.sub("[\"']", "", text).split("\n") if line.strip(" \t,;|")]
+    """Return the delimiter that separates numbers, and gives the most lines the same cell count."""
+    text = re.sub(r'(?<![^\s,;|])"(?:[^"]|"")*+"', "0", "".join(raw_lines))  # masks quoted fields
+    lines = [line for line in text.split("\n") if line.strip(" \t,;|")]
     sample = [line for line in lines[len(lines) // 2 :] if re.search(r"\d", line)][-20:]
     if not sample:
         return WHITESPACE
 
-    def count_consistent_lines(delimiter: str) -> int:  # it excludes a title such as "Run, 2024"
-        counts = [(line.count(delimiter), f"{delimiter} " in line) for line in [*lines, sample[-1]]]
-        return counts.count(counts[-1])
+    def count_consistent_lines(delimiter: str) -> int:
+        count = max(statistics.multimode(line.count(delimiter) for line in sample))
+        rows = [line for line in sample if line.count(delimiter) == count]
+        if not count or not any(is_number(cell) for row in rows for cell in row.split(delimiter)):
+            return 0
+        # The space after the delimiter excludes a title such as "Run, 2024".
+        layouts = [(line.count(delimiter), f"{delimiter} " in line) for line in [*lines, rows[-1]]]
+        return layouts.count(layouts[-1])
 
-    sniffer, delimiter = csv.Sniffer(), WHITESPACE
-    sniffer.preferred = sorted(_DELIMITERS, key=count_consistent_lines, reverse=True)
-    for rows in sample, sample[:1]:  # the first fails on a short row, which the parser locates
-        try:
-            delimiter = sniffer.sniff("\n".join(rows), _DELIMITERS).delimiter
-            break
-        except csv.Error:
-            continue
+    counts = {WHITESPACE: 0} | {d: count_consistent_lines(d) for d in _DELIMITERS}
+    delimiter = max(counts, key=counts.__getitem__)
     if delimiter in ", " and not (delimiter := _resolve_commas(lines, sample, delimiter)):
         index = next(i for i, line in enumerate(raw_lines) if re.search(r"\d,|,\d", line))
         raise ValueError(
@@ -93,111 +109,73 @@ def _resolve_commas(lines: list[str], sample: list[str], delimiter: str) -> str:
     return ","
 
 
-class _LineSplitter:
-    """Splits lines into cells. Each line becomes part of a row, is empty, or raises ValueError."""
-
-    def __init__(self, file: TextIO, delimiter: str, line_count: int) -> None:
-        self._file, self._delimiter, self._line_count = file, delimiter, line_count
-
-    def normalize_lines(self, lines: list[str]) -> list[str]:
-        if self._delimiter != WHITESPACE:
-            return lines
-        return [line.replace("\t", " ").strip(" \n") + "\n" for line in lines]
-
-    def iterate_batches(self, column_count: int) -> Iterator[TextBatch]:
-        # Freeing this raises glibc's dynamic M_TRIM_THRESHOLD. Otherwise the buffers of each chunk
-        # are returned to the kernel, and their page faults take up to a third of the time.
-        np.empty(30 << 20, np.uint8)
-        while text := self._file.read(_CHUNK_CHARACTER_COUNT):
-            text = text + self._file.readline()
-            if self._delimiter == WHITESPACE:
-                text = "".join(self.normalize_lines(io.StringIO(text).readlines()))
-            if batch := self._split_regular_lines(text, column_count):
-                yield batch
-            elif records := self.split_records(io.StringIO(text).readlines()):
-                self.validate_quotes(records, column_count)
-                yield create_text_batch(records, column_count, "line")
-
-    def split_records(self, lines: list[str]) -> list[Record]:
-        """Return the rows that are not empty. A quoted field may continue beyond `lines`."""
-        text = self._encode_text("".join(lines))
-        is_padded = self._delimiter == WHITESPACE or f'{self._delimiter} "'.encode() in text
-        reader = csv.reader(
-            itertools.chain(lines, (self.normalize_lines([line])[0] for line in self._file)),
-            delimiter=self._delimiter,
-            skipinitialspace=is_padded,
-        )
-        records = []
-        while reader.line_num < len(lines):
-            number = self._line_count + reader.line_num + 1
-            try:
-                cells = next(reader)
-            except csv.Error as error:
-                raise ValueError(f"line {number}: {error}. Check its quotes.") from error
-            if any(map(str.strip, cells)):
-                records.append(Record(number, cells))
-        self._line_count += reader.line_num
-        return records
-
-    def validate_quotes(self, records: list[Record], column_count: int) -> None:
-        """Raise ValueError if a quoted field contains what appears to be a row of the table."""
-        for number, cells in records:
-            if "\n" not in "".join(cells):
-                continue
-            for first_line, *other_lines in (cell.split("\n") for cell in cells):
-                rows = (line.split(self._delimiter.strip(" ") or None) for line in other_lines)
-                if any(len(row) >= column_count and any(map(is_number, row)) for row in rows):
-                    raise ValueError(
-                        f"line {number} has an unterminated quote in field {first_line[:60]!r}, "
-                        "which spans several rows. Close or remove the quote."
-                    )
-
-    def _split_regular_lines(self, text: str, column_count: int) -> TextBatch | None:
-        """Split several times faster than `split_records`, if each delimiter ends a field."""
-        has_quotes, delimiter = '"' in text, self._delimiter
-        if (has_quotes and f'{delimiter} "' in text) or (delimiter == WHITESPACE and "  " in text):
-            return None  # spaces are padding
-        data = np.frombuffer(self._encode_text(text if text[-1] == "\n" else f"{text}\n"), np.uint8)
-        is_delimiter, line_ends = data == ord(delimiter), np.flatnonzero(data == ord("\n"))
-        line_numbers = np.arange(1, len(line_ends) + 1)
-        if has_quotes:
-            delimiter_counts = np.searchsorted(np.flatnonzero(is_delimiter), line_ends)
-            if (delimiter_counts != line_numbers * (column_count - 1)).any():
-                return None
-        # Each delimiter becomes a line break: Arrow's time per column would dominate a wide table.
-        data = data ^ is_delimiter * np.uint8(ord(delimiter) ^ ord("\n"))
-        cells = pyarrow.csv.read_csv(
-            pa.py_buffer(data),
-            pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=len(data) + 1, column_names=["c"]
-            ),
-            pyarrow.csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False),
-            pyarrow.csv.ConvertOptions(check_utf8=False, column_types={"c": pa.string()}),
-        )["c"]
-        cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
-        if len(cells) != len(line_ends) * column_count or "\n" in cells[-1].as_py():
-            return None  # a quoted field contains a delimiter or a line break
-        if not has_quotes:  # the lengths of the cells then show, faster, where each row ends
-            offsets = np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1)
-            if (
-                offsets[column_count::column_count] + line_numbers * column_count - 1 != line_ends
-            ).any():
-                return None
-        batch = TextBatch(line_numbers + self._line_count, cells)
-        if _is_blank(batch.get_column(0)).any() and (
-            _is_blank(cells).reshape(-1, column_count).all(axis=1).any()
-        ):
-            return None
-        self._line_count += len(line_ends)
-        return batch
-
-    def _encode_text(self, text: str) -> bytes:
+def _iterate_rows(file: TextIO, text: str, delimiter: str, line_count: int) -> Iterator[TextRows]:
+    """Yield the rows of `text`, which follows `line_count` lines, and then those of `file`."""
+    # Freeing this raises glibc's dynamic M_TRIM_THRESHOLD. Otherwise the buffers of each chunk
+    # are returned to the kernel, and their page faults take up to a third of the time.
+    np.empty(30 << 20, np.uint8)
+    while text:
         try:
-            return text.encode()
+            rows, open_field = _split_rows(text.removesuffix("\n").encode(), delimiter)
         except UnicodeEncodeError as error:  # an undecodable byte became a lone surrogate
-            number = self._line_count + text.count("\n", 0, error.start) + 1
+            number = line_count + text.count("\n", 0, error.start) + 1
             raise UnicodeError(f"line {number}") from None
+        numbers: HostArray = np.arange(len(rows) + 1) + line_count + 1
+        if b"\n" in rows.values.buffers()[2].to_pybytes():
+            break_counts = np.asarray(pc.count_substring(rows.values, "\n"))
+            numbers += np.r_[0, np.cumsum(break_counts)][rows.offsets]
+            for row in np.flatnonzero(np.diff(numbers) > 1).tolist():
+                _validate_quotes(rows[row].as_py(), delimiter, numbers[row])
+        if open_field is None:
+            yield TextRows(numbers[:-1], rows)
+            text, line_count = file.read(_CHUNK_CHARACTER_COUNT) + file.readline(), numbers[-1] - 1
+        elif len(open_field) < _MAX_FIELD_CHARACTERS and (more := file.read(len(text))):
+            text += more + file.readline()
+        else:
+            raise _create_quote_error(open_field, numbers[-1])
 
 
-def _is_blank(cells: Any) -> HostArray:
-    return np.asarray(pc.equal(pc.utf8_trim_whitespace(cells), ""))
+def _split_rows(data: bytes, delimiter: str) -> tuple[Any, str | None]:
+    """Return a list array of the complete rows, and the last field if its quote is still open.
+
+    Arrow's parser spends a fixed time on each column, and requires rows of equal length. So it gets
+    one column: each delimiter becomes a line break, and each line break a cell of `_LINE_END`.
+    """
+    separator, is_whitespace = delimiter.encode(), delimiter == WHITESPACE
+    if is_whitespace:
+        data = data.replace(b"\t", separator)
+    elif b'"' in data and b' "' in data:  # Arrow recognizes a quote only at the start of a field
+        data = re.sub(rb'(?<![^\n%s]) +(?="[^"\n%s])' % ((re.escape(separator),) * 2), b"", data)
+    data = (data + b"\n").replace(b"\n", separator + _LINE_END + separator)
+    codes = np.frombuffer(data, np.uint8)  # `bytes.replace` is slow for this many matches
+    cells = pyarrow.csv.read_csv(
+        pa.py_buffer(codes ^ (codes == ord(separator)) * np.uint8(ord(separator) ^ ord("\n"))),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=["cell"]),
+        pyarrow.csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=is_whitespace),
+        pyarrow.csv.ConvertOptions(column_types={"cell": pa.binary()}),
+    )["cell"]
+    cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+    is_end = np.asarray(pc.equal(cells, _LINE_END))
+    ends, cells = np.flatnonzero(is_end), cells.filter(~is_end)
+    if b'"' in data and b"\n" in cells.buffers()[2].to_pybytes():  # in a quoted field
+        cells = pc.replace_substring(cells, b"\n", separator)
+        cells = pc.replace_substring(cells, separator + _LINE_END + separator, b"\n")
+    cells = cells.view(pa.string())
+    rows = pa.ListArray.from_arrays(np.r_[0, ends - np.arange(len(ends))].astype(np.int32), cells)
+    return rows, None if is_end[-1] else cells[-1].as_py()
+
+
+def _validate_quotes(cells: list[str], delimiter: str, line_number: int) -> None:
+    """Raise ValueError if a quoted field contains what appears to be a row of the table."""
+    for cell in cells:
+        rows = (line.split(delimiter.strip(" ") or None) for line in cell.split("\n")[1:])
+        if any(len(row) >= len(cells) and any(map(is_number, row)) for row in rows):
+            raise _create_quote_error(cell, line_number)
+
+
+def _create_quote_error(field: str, line_number: int) -> ValueError:
+    first_line = field.partition("\n")[0][:60]
+    return ValueError(
+        f"line {line_number} has an unterminated quote in field {first_line!r}, which spans "
+        "several rows. Close or remove the quote."
+    )
