@@ -13,24 +13,19 @@ from pca_xp._backends.arrays import Array
 from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.atomic_write import PathLike
-from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.entry import entry_point, get_lock, wrap_public_members
 from pca_xp._core.errors import InvalidStateError
 from pca_xp._core.options import NO_WHITENING, Whitening, validate_n_components, validate_whitening
-from pca_xp._core.report import FitReport
 from pca_xp._data.dispatch import create_source, is_dask_array
 from pca_xp._data.frames import (
     FeatureNames,
-    are_string_names,
     create_feature_table,
     extract_values_and_names,
     format_component_names,
-    validate_feature_names,
 )
 from pca_xp._data.validation import validate_shape
 from pca_xp._estimator import pytree
 from pca_xp._estimator.arguments import (
-    center_padding,
     create_supplementary_source,
     create_training_source,
     is_batch_iterable,
@@ -38,10 +33,10 @@ from pca_xp._estimator.arguments import (
     select_backend,
     validate_same_rows,
 )
-from pca_xp._estimator.base import Estimator
 from pca_xp._estimator.moments import Moments
+from pca_xp._estimator.reduction import LinearReduction
 from pca_xp._estimator.rotation import RotatedComponents
-from pca_xp._estimator.rows import RowMapper, is_mapped_row, validate_output
+from pca_xp._estimator.rows import RowMapper
 from pca_xp._estimator.summary import Summary, create_summary
 from pca_xp._fit.component_count import select_truncated_count
 from pca_xp._fit.outlier_limits import OutlierLimits, compute_outlier_limits
@@ -53,7 +48,7 @@ from pca_xp._model.incomplete import copy_rows, exclude_empty_rows, fill_missing
 from pca_xp._model.interpretation import compute_correlations
 from pca_xp._model.model import Model
 from pca_xp._model.ranges import promote_variance_dtype
-from pca_xp._model.transforms import apply_transform, transform_small_input, unwhiten_scores
+from pca_xp._model.transforms import apply_transform, unwhiten_scores
 from pca_xp._storage.files import read_model_file, write_model_file
 
 # `whiten` and `whiten_eps` apply when a model is used, and these when it is fitted.
@@ -78,7 +73,7 @@ class _IncrementalFitMethod:
 
 
 @wrap_public_members
-class PCA(Estimator):
+class PCA(LinearReduction):
     """Principal component analysis, exact, in the library and on the device of the data.
 
     float64 and 32- or 64-bit integers are fitted in float64, and other real dtypes in float32.
@@ -167,21 +162,6 @@ class PCA(Estimator):
 
     # Fitting
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit `X` of shape (n, d), its `Moments`, or an iterable of such batches in one pass.
-
-        `sample_weight` counts repetitions: (n,), or with `batched=True` also (..., n). Raises
-        MemoryError if the solver cannot fit on the device, and `numpy.linalg.LinAlgError` if every
-        solver fails.
-        """
-        if isinstance(X, Moments):
-            self.fit_state_ = self._fit_moments(X, sample_weight)
-        elif self._is_stream(X):
-            self.fit_state_ = self._fit_batches(X, sample_weight)
-        else:
-            self.fit_state_ = self._fit_values(*self._extract_training_values(X), sample_weight)
-        return self
-
     @_IncrementalFitMethod
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Add a batch of shape (n, d). The result is that of one `fit`, computed on first use.
@@ -191,23 +171,6 @@ class PCA(Estimator):
         with get_lock(self):
             self.fit_state_ = self._add_batch(self._state, X, sample_weight)
         return self
-
-    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """Call `fit`, then return `transform(X)`."""
-        if isinstance(X, Moments):
-            raise ValueError("Moments contain no rows. Call fit, then transform the data.")
-        if self._is_stream(X):
-            raise ValueError(
-                "fit_transform would have to read the batches twice. Call fit, and then transform "
-                "each batch."
-            )
-        values, names = self._extract_training_values(X)
-        state = self._fit_values(values, names, sample_weight)
-        if sample_weight is not None and (model := state.get_model()).batch_shape:
-            values = center_padding(model, values, sample_weight)
-        scores = self._transform_values(self._create_mapper(state), values, names, X)
-        self.fit_state_ = state  # only now, because the transform may raise
-        return scores
 
     def truncate_components(self, n_components: int | float) -> Self:
         """Return a new estimator, with the leading components for this count or variance ratio.
@@ -229,43 +192,6 @@ class PCA(Estimator):
         return truncated
 
     # Applying the fit to rows. Finite input that overflows the result's dtype raises ValueError.
-
-    def transform(self, X: Any, *, out: Any = None) -> Any:
-        """Return the scores: (..., n, d) gives (..., n, k), or (..., n, d) with `whiten="zca"`.
-
-        They are in the library and on the device of `X`. Floating input keeps its dtype.
-
-        With `out`, a floating array or memory map of that shape, they are written into it a block
-        at a time, and `out` is returned. If a row raises, earlier rows may have been written.
-        """
-        mapper = self._create_mapper()
-        values, names = mapper.extract_values(X)
-        if out is None:
-            return self._transform_values(mapper, values, names, X)
-        validate_output(out, values, len(self._get_score_names(mapper.state)))
-        transform = functools.partial(apply_transform, whitening=self._whitening)
-        return mapper.map_values(transform, values, names, out)
-
-    def inverse_transform(self, X: Any) -> Any:
-        """Return the rows that have the scores `X`, in the units of the data: (..., d)."""
-        if is_mapped_row(X):
-            return self.inverse_transform(X[None])[0]
-        mapper, whitening = self._create_mapper(), self._whitening
-        model = mapper.state.get_model()
-        if (rows := transform_small_input(model, X, whitening, is_inverse=True)) is not None:
-            return mapper.format_rows(rows, X)
-        values, names = extract_values_and_names(X)
-        source = create_source(values)
-        score_count = model.feature_count if whitening.kind == "zca" else model.component_count
-        if source.known_shape[-1] != score_count:
-            raise ValueError(
-                f"X has {source.known_shape[-1]} columns, but the scores of this PCA have "
-                f"{score_count}. Pass what transform returned."
-            )
-        if names and set(names) == set(score_names := self._get_score_names(mapper.state)):
-            validate_feature_names(tuple(score_names), names)
-        invert = functools.partial(apply_transform, whitening=whitening, is_inverse=True)
-        return mapper.format_rows(mapper.map_source(invert, source), X)
 
     def compute_residuals(self, X: Any) -> Any:
         """Return `X` minus its reconstruction from the components, in its own units: (..., d)."""
@@ -437,35 +363,14 @@ class PCA(Estimator):
         return self._compute_array(lambda model: unwhiten_scores(model, model.components.mT))
 
     @property
-    def mean_(self) -> Array:
-        """What is subtracted from each row: (d,). Zeros with `center=False`."""
-        return self._compute_array(lambda model: (model.mean_high + model.mean_low)[..., 0, :])
-
-    @property
     def scale_(self) -> Array | None:
         """What each column is divided by: (d,). None unless `standardize=True`."""
         return self._compute_array(lambda model: _copy_row(model, model.scale))
 
     @property
-    def n_components_(self) -> int:
-        """k."""
-        return self._model.component_count
-
-    @property
-    def n_samples_(self) -> Any:
-        """The row count or the weight sum; a NumPy array if each matrix has its own weights."""
-        weight_sum = self._model.weight_sum
-        return weight_sum[..., 0].copy() if isinstance(weight_sum, np.ndarray) else weight_sum
-
-    @property
     def svd_solver_(self) -> str:
         """The solver that computed the result."""
         return self._model.solver_name
-
-    @property
-    def fit_report_(self) -> FitReport:
-        """Each solver that the fit tried. A model from `load` has no attempts."""
-        return self._model.report
 
     @property
     def contributions_(self) -> Array:
@@ -509,20 +414,6 @@ class PCA(Estimator):
         model = None if resumable else state.get_model()
         write_model_file(path, replace(state, model=model, parameters=get_fit_parameters(self)))
 
-    def get_feature_names_out(self, input_features: Any = None) -> HostArray:
-        """Return the names of the scores' columns: pca0, pca1, ..., or the input's with ZCA."""
-        state = self.fit_state_
-        if input_features is not None:
-            if are_string_names(state.feature_names):
-                validate_feature_names(state.feature_names, tuple(input_features))
-            if len(names := tuple(input_features)) != state.feature_count:
-                raise ValueError(
-                    f"input_features should have length equal to the {state.feature_count} "
-                    f"features of the fit, but has {len(names)}."
-                )
-            state = replace(state, feature_names=names, model=state.get_model())
-        return np.asarray(self._get_score_names(state), dtype=object)
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = getattr(self, "missing", None) == "impute"
@@ -558,9 +449,7 @@ class PCA(Estimator):
             is_weighted=sample_weight is not None,
         )
 
-    def _fit_moments(self, moments: Moments, sample_weight: Any) -> FitState:
-        if sample_weight is not None:
-            raise ValueError("Moments cannot be reweighted. Pass sample_weight to moments().")
+    def _fit_moments(self, moments: Moments) -> FitState:
         parameters = self._get_parameters()
         options = create_options(parameters)
         validate_stream_options(options)
@@ -573,12 +462,7 @@ class PCA(Estimator):
             parameters=_select_fit_parameters(parameters),
         )
 
-    def _fit_batches(self, batches: Iterable[Any], sample_weight: Any) -> FitState:
-        if sample_weight is not None:
-            raise ValueError(
-                "sample_weight describes one array, but X is an iterable of batches. Call "
-                "partial_fit for each batch, with its weights."
-            )
+    def _fit_batches(self, batches: Iterable[Any]) -> FitState:
         state = None
         for batch in iterate_matrices(batches):
             state = self._add_batch(state, batch, None)
@@ -599,23 +483,10 @@ class PCA(Estimator):
     # The steps of applying a fit
 
     @property
-    def _model(self) -> Model:
-        return self.fit_state_.get_model()
-
-    @property
     def _whitening(self) -> Whitening:
         if self.whiten is False:
             return NO_WHITENING
         return validate_whitening(self.whiten, self._get_parameters()["whiten_eps"])
-
-    def _compute_array(self, function: Callable[[Model], Array]) -> Array:
-        model = self._model
-        with model.backend.enforce_full_precision():
-            return function(model)
-
-    def _create_mapper(self, state: FitState | None = None) -> RowMapper:
-        device = self._get_parameters()["device"]
-        return RowMapper(state or self.fit_state_, device, self._output_format)
 
     def _create_unbatched_mapper(self, method_name: str) -> RowMapper:
         if (mapper := self._create_mapper()).state.get_model().batch_shape:
@@ -625,20 +496,10 @@ class PCA(Estimator):
             )
         return mapper
 
-    def _transform_values(
-        self, mapper: RowMapper, values: Any, names: FeatureNames, original: Any
-    ) -> Any:
-        state, whitening = mapper.state, self._whitening
-        scores = None if names else transform_small_input(state.get_model(), values, whitening)
-        if scores is None:
-            transform = functools.partial(apply_transform, whitening=whitening)
-            scores = mapper.map_values(transform, values, names)
-        return mapper.format_output(scores, lambda: self._get_score_names(state), original)
-
     def _get_score_names(self, state: FitState) -> list[str]:
         if self._whitening.kind == "zca":
             return state.input_names
-        return [f"{self._output_prefix}{i}" for i in range(state.get_model().component_count)]
+        return super()._get_score_names(state)
 
 
 pytree.register_class(PCA)

@@ -1,0 +1,201 @@
+"""What PCA, factor analysis and ICA share: the inputs of a fit, and the maps of its model."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from pca_xp._backends.arrays import Array
+from pca_xp._core.dtype_limits import HostArray
+from pca_xp._core.entry import wrap_public_members
+from pca_xp._core.options import Whitening
+from pca_xp._core.report import FitReport
+from pca_xp._data.dispatch import create_source
+from pca_xp._data.frames import (
+    FeatureNames,
+    are_string_names,
+    extract_values_and_names,
+    validate_feature_names,
+)
+from pca_xp._estimator.arguments import (
+    center_padding,
+    is_batch_iterable,
+)
+from pca_xp._estimator.base import Estimator
+from pca_xp._estimator.moments import Moments
+from pca_xp._estimator.rows import RowMapper, is_mapped_row, validate_output
+from pca_xp._fit.state import FitState
+from pca_xp._model.model import Model
+from pca_xp._model.transforms import apply_transform, transform_small_input
+
+
+@wrap_public_members
+class LinearReduction(Estimator):
+    """An estimator whose fit is a `Model`. A subclass defines how each kind of input is fitted."""
+
+    _output_prefix: str
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit `X` of shape (n, d), its `Moments`, or an iterable of such batches in one pass.
+
+        `sample_weight` counts repetitions: (n,), or with `batched=True` also (..., n). Raises
+        MemoryError if the solver cannot fit on the device, and `numpy.linalg.LinAlgError` if every
+        solver fails.
+        """
+        if isinstance(X, Moments):
+            if sample_weight is not None:
+                raise ValueError("Moments cannot be reweighted. Pass sample_weight to moments().")
+            self.fit_state_ = self._fit_moments(X)
+        elif self._is_stream(X):
+            if sample_weight is not None:
+                raise ValueError(
+                    "sample_weight describes one array, but X is an iterable of batches. Pass one "
+                    "array, or call moments or PCA.partial_fit for each batch, with its weights."
+                )
+            self.fit_state_ = self._fit_batches(X)
+        else:
+            self.fit_state_ = self._fit_values(*self._extract_training_values(X), sample_weight)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """Call `fit`, then return `transform(X)`."""
+        if isinstance(X, Moments):
+            raise ValueError("Moments contain no rows. Call fit, then transform the data.")
+        if self._is_stream(X):
+            raise ValueError(
+                "fit_transform would have to read the batches twice. Call fit, and then transform "
+                "each batch."
+            )
+        values, names = self._extract_training_values(X)
+        state = self._fit_values(values, names, sample_weight)
+        if sample_weight is not None and (model := state.get_model()).batch_shape:
+            values = center_padding(model, values, sample_weight)
+        scores = self._transform_values(self._create_mapper(state), values, names, X)
+        self.fit_state_ = state  # only now, because the transform may raise
+        return scores
+
+    def transform(self, X: Any, *, out: Any = None) -> Any:
+        """Return the scores: (..., n, d) gives (..., n, k), or (..., n, d) with `whiten="zca"`.
+
+        They are in the library and on the device of `X`. Floating input keeps its dtype.
+
+        With `out`, a floating array or memory map of that shape, they are written into it a block
+        at a time, and `out` is returned. If a row raises, earlier rows may have been written.
+        """
+        mapper = self._create_mapper()
+        values, names = mapper.extract_values(X)
+        if out is None:
+            return self._transform_values(mapper, values, names, X)
+        validate_output(out, values, len(self._get_score_names(mapper.state)))
+        transform = functools.partial(apply_transform, whitening=self._whitening)
+        return mapper.map_values(transform, values, names, out)
+
+    def inverse_transform(self, X: Any) -> Any:
+        """Return the rows that have the scores `X`, in the units of the data: (..., d)."""
+        if is_mapped_row(X):
+            return self.inverse_transform(X[None])[0]
+        mapper, whitening = self._create_mapper(), self._whitening
+        model = mapper.state.get_model()
+        if (rows := transform_small_input(model, X, whitening, is_inverse=True)) is not None:
+            return mapper.format_rows(rows, X)
+        values, names = extract_values_and_names(X)
+        source = create_source(values)
+        score_count = model.feature_count if whitening.kind == "zca" else model.component_count
+        if source.known_shape[-1] != score_count:
+            raise ValueError(
+                f"X has {source.known_shape[-1]} columns, but the scores of this model have "
+                f"{score_count}. Pass what transform returned."
+            )
+        if names and set(names) == set(score_names := self._get_score_names(mapper.state)):
+            validate_feature_names(tuple(score_names), names)
+        invert = functools.partial(apply_transform, whitening=whitening, is_inverse=True)
+        return mapper.format_rows(mapper.map_source(invert, source), X)
+
+    @property
+    def mean_(self) -> Array:
+        """What is subtracted from each row: (d,). Zeros with `center=False`."""
+        return self._compute_array(lambda model: (model.mean_high + model.mean_low)[..., 0, :])
+
+    @property
+    def n_components_(self) -> int:
+        """k."""
+        return self._model.component_count
+
+    @property
+    def n_samples_(self) -> Any:
+        """The row count or the weight sum; a NumPy array if each matrix has its own weights."""
+        weight_sum = self._model.weight_sum
+        return weight_sum[..., 0].copy() if isinstance(weight_sum, np.ndarray) else weight_sum
+
+    @property
+    def fit_report_(self) -> FitReport:
+        """Each solver that the fit tried. A model from `load` has no attempts."""
+        return self._model.report
+
+    def get_feature_names_out(self, input_features: Any = None) -> HostArray:
+        """Return the names of the scores' columns: pca0, pca1, ..., or the input's with ZCA."""
+        state = self.fit_state_
+        if input_features is not None:
+            if are_string_names(state.feature_names):
+                validate_feature_names(state.feature_names, tuple(input_features))
+            if len(names := tuple(input_features)) != state.feature_count:
+                raise ValueError(
+                    f"input_features should have length equal to the {state.feature_count} "
+                    f"features of the fit, but has {len(names)}."
+                )
+            state = replace(state, feature_names=names, model=state.get_model())
+        return np.asarray(self._get_score_names(state), dtype=object)
+
+    # The steps of a fit
+
+    def _fit_values(self, values: Any, names: FeatureNames, sample_weight: Any) -> FitState:
+        raise NotImplementedError
+
+    def _fit_moments(self, moments: Moments) -> FitState:
+        raise NotImplementedError
+
+    def _fit_batches(self, batches: Iterable[Any]) -> FitState:
+        raise NotImplementedError
+
+    def _get_parameters(self) -> Mapping[str, Any]:
+        return vars(self)
+
+    def _is_stream(self, x: Any) -> bool:
+        return is_batch_iterable(x)
+
+    def _extract_training_values(self, x: Any) -> tuple[Any, FeatureNames]:
+        return extract_values_and_names(x)
+
+    # The steps of applying a fit
+
+    @property
+    def _whitening(self) -> Whitening:
+        return Whitening(True)
+
+    @property
+    def _model(self) -> Model:
+        return self.fit_state_.get_model()
+
+    def _compute_array(self, function: Callable[[Model], Array]) -> Array:
+        model = self._model
+        with model.backend.enforce_full_precision():
+            return function(model)
+
+    def _create_mapper(self, state: FitState | None = None) -> RowMapper:
+        device = self._get_parameters()["device"]
+        return RowMapper(state or self.fit_state_, device, self._output_format)
+
+    def _transform_values(
+        self, mapper: RowMapper, values: Any, names: FeatureNames, original: Any
+    ) -> Any:
+        state, whitening = mapper.state, self._whitening
+        scores = None if names else transform_small_input(state.get_model(), values, whitening)
+        if scores is None:
+            transform = functools.partial(apply_transform, whitening=whitening)
+            scores = mapper.map_values(transform, values, names)
+        return mapper.format_output(scores, lambda: self._get_score_names(state), original)
+
+    def _get_score_names(self, state: FitState) -> list[str]:
+        return [f"{self._output_prefix}{i}" for i in range(state.get_model().component_count)]
