@@ -37,18 +37,18 @@ class NonFiniteError(ValueError):
         location = f"row {row}, column {column}"
         if batch_index:
             location += f" of matrix {batch_index}"
-        remedy = "fit with missing='impute'" if self.is_nan else "correct the values"
+        remedy = "fit a PCA with missing='impute'" if self.is_nan else "correct the values"
         return (
             f"X contains {'NaN' if self.is_nan else 'infinity'} at {location} (counting from 0). "
-            f"PCA requires finite values: drop such rows, or {remedy}."
+            f"A model requires finite values: drop such rows, or {remedy}."
         )
 
 
-def create_not_fitted_error() -> Exception:
+def create_not_fitted_error(estimator_name: str = "PCA") -> Exception:
     """Return scikit-learn's NotFittedError if the caller could be catching it, or our own."""
     module = sys.modules.get("sklearn.exceptions")
     error_class = getattr(module, "NotFittedError", InvalidStateError)
-    return error_class("This PCA is not fitted yet. Call fit or partial_fit first.")
+    return error_class(f"This {estimator_name} is not fitted yet. Call fit first.")
 
 
 def import_optional_dependency(module_name: str, extra: str) -> ModuleType:

@@ -84,7 +84,7 @@ def validate_parameters(parameters: Mapping[str, Any], solver_names: tuple[str, 
 def _validate_values(solver_names: tuple[str, ...], *values: Any) -> Options:
     parameters = dict(zip(_CACHED_NAMES, values, strict=True))
     _validate_ignored_parameters(parameters)
-    solver_name = _validate_choice(
+    solver_name = validate_choice(
         "svd_solver", parameters["svd_solver"], (*AUTOMATIC_SOLVERS, *solver_names)
     )
     options = Options(
@@ -93,9 +93,9 @@ def _validate_values(solver_names: tuple[str, ...], *values: Any) -> Options:
         _validate_boolean("standardize", parameters["standardize"]),
         _validate_boolean("batched", parameters["batched"]),
         solver_name,
-        _validate_nonnegative("tol", parameters["tol"]),
+        validate_nonnegative("tol", parameters["tol"]),
         seed=0,
-        missing=_validate_choice("missing", parameters["missing"], ("error", "impute")),
+        missing=validate_choice("missing", parameters["missing"], ("error", "impute")),
         requires_relative_accuracy=bool(
             validate_whitening(parameters["whiten"], parameters["whiten_eps"]).kind
         ),
@@ -115,7 +115,7 @@ def _validate_ignored_parameters(parameters: Mapping[str, Any]) -> None:
         validate_integer("iterated_power", power, 0, " or 'auto'")
     validate_integer("n_oversamples", parameters["n_oversamples"], 1)
     name = "power_iteration_normalizer"
-    _validate_choice(name, parameters[name], ("auto", "QR", "LU", "none"))
+    validate_choice(name, parameters[name], ("auto", "QR", "LU", "none"))
 
 
 def validate_integer(name: str, value: Any, minimum: int, alternative: str = "") -> None:
@@ -128,7 +128,7 @@ def validate_whitening(whiten: Any, whiten_eps: Any) -> Whitening:
     if not (is_zca or isinstance(whiten, _BOOLEAN_TYPES)):
         raise ValueError(f"whiten must be False, True or 'zca'; got {whiten!r}.")
     kind = "zca" if is_zca else bool(whiten)
-    return Whitening(kind, _validate_nonnegative("whiten_eps", whiten_eps))
+    return Whitening(kind, validate_nonnegative("whiten_eps", whiten_eps))
 
 
 def validate_n_components(value: Any) -> int | float | str | None:
@@ -162,13 +162,13 @@ def _validate_boolean(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def _validate_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+def validate_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if not (isinstance(value, str) and value in choices):
         raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
     return value
 
 
-def _validate_nonnegative(name: str, value: Any) -> float:
+def validate_nonnegative(name: str, value: Any) -> float:
     if not (isinstance(value, _REAL_TYPES) and 0 <= value < math.inf):
         raise ValueError(f"{name} must be a finite number >= 0; got {value!r}.")
     return float(value)

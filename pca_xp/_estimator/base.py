@@ -34,7 +34,7 @@ class Estimator:
     def fit_state_(self) -> FitState:
         """The fit, for this package. Read it once in a method: another thread may replace it."""
         if (state := self._state) is None:
-            raise create_not_fitted_error()
+            raise create_not_fitted_error(type(self).__name__)
         return state
 
     @fit_state_.setter

@@ -9,8 +9,9 @@ import numpy as np
 from pca_xp._core.dtype_limits import LIMITS, split_mean
 from pca_xp._core.report import FitReport
 from pca_xp._fit.state import FitState
-from pca_xp._model.model import ARRAY_NAMES, ColumnStatistics, Model
+from pca_xp._model.model import ARRAY_NAMES, MIXING_NAMES, ColumnStatistics, Model
 
+_LEAF_NAMES = *ARRAY_NAMES, *MIXING_NAMES
 _registered_classes: set[type] = set()
 _lock = threading.Lock()
 
@@ -39,14 +40,14 @@ def _flatten_estimator(estimator: Any) -> tuple[Any, Any]:
         weight_sum = weight_sum.shape, tuple(weight_sum.flat)
     scalars = weight_sum, model.floor, model.solver_name, model.max_whitening_count
     fit = state.feature_count, state.feature_names, tuple(state.parameters.items()), scalars
-    arrays = {name: getattr(model, name) for name in ARRAY_NAMES}
+    arrays = {name: getattr(model, name) for name in _LEAF_NAMES}
     high, low = model.mean_high, model.mean_low
     is_rounded = not sys.modules["jax"].config.jax_enable_x64 and isinstance(high, np.ndarray)
     if is_rounded and high.itemsize == 8 and abs(high).max() < LIMITS[32].largest / 2:
         # JAX may round each leaf to float32, which this form of the mean survives.
         arrays["mean_high"], arrays["mean_low"] = split_mean(high, low, 32)
-    leaves = list(arrays.values()), tuple(model.column_statistics)
-    return leaves, (type(estimator), tuple(attributes.items()), fit)
+    leaves = list(arrays.values()), tuple(model.column_statistics), dict(state.results)
+    return leaves, (type(estimator), tuple(attributes.items()), (state.estimator_name, *fit))
 
 
 def _unflatten_estimator(static: Any, leaves: Any) -> Any:
@@ -55,12 +56,13 @@ def _unflatten_estimator(static: Any, leaves: Any) -> Any:
     estimator = object.__new__(estimator_class)
     vars(estimator).update(attributes)
     if fit is not None:
-        feature_count, names, parameters, (weight_sum, floor, solver_name, max_count) = fit
+        estimator_name, feature_count, names, parameters, scalars = fit
+        weight_sum, floor, solver_name, max_count = scalars
         if isinstance(weight_sum, tuple):
             weight_sum = np.reshape(weight_sum[1], weight_sum[0])
-        arrays, column_statistics = leaves
+        arrays, column_statistics, results = leaves
         model = Model(
-            **dict(zip(ARRAY_NAMES, arrays, strict=True)),
+            **dict(zip(_LEAF_NAMES, arrays, strict=True)),
             known_host_vectors=None,
             weight_sum=weight_sum,
             floor=floor,
@@ -74,5 +76,7 @@ def _unflatten_estimator(static: Any, leaves: Any) -> Any:
             feature_names=names,
             model=model,
             parameters=dict(parameters),
+            estimator_name=estimator_name,
+            results=results,
         )
     return estimator

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from pca_xp._backends.arrays import Array
+from pca_xp._core.atomic_write import PathLike
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.entry import wrap_public_members
 from pca_xp._core.options import Whitening
@@ -29,6 +30,7 @@ from pca_xp._estimator.rows import RowMapper, is_mapped_row, validate_output
 from pca_xp._fit.state import FitState
 from pca_xp._model.model import Model
 from pca_xp._model.transforms import apply_transform, transform_small_input
+from pca_xp._storage.files import write_model_file
 
 
 @wrap_public_members
@@ -36,13 +38,36 @@ class LinearReduction(Estimator):
     """An estimator whose fit is a `Model`. A subclass defines how each kind of input is fitted."""
 
     _output_prefix: str
+    # For `_create_state`: the public class, also in a subclass of it, and its stored parameters.
+    _estimator_name: str
+    _fit_parameter_names: tuple[str, ...]
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit `X` of shape (n, d), its `Moments`, or an iterable of such batches in one pass.
+        """Fit the model, and replace any earlier fit.
 
-        `sample_weight` counts repetitions: (n,), or with `batched=True` also (..., n). Raises
-        MemoryError if the solver cannot fit on the device, and `numpy.linalg.LinAlgError` if every
-        solver fails.
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n, d), `Moments`, or iterable of batches
+            Of any real dtype. Batches are read once. `FastICA` reads them twice, and does not take
+            `Moments`.
+        y : None
+            Ignored.
+        sample_weight : array of shape (n,) or None, default None
+            How often each row counts. With `batched=True`, the shape may also be (..., n).
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+
+        Raises
+        ------
+        ValueError
+            If the parameters or the data are invalid.
+        MemoryError
+            If the solver requires more memory than the device has.
+        numpy.linalg.LinAlgError
+            If no solver converges.
         """
         if isinstance(X, Moments):
             if sample_weight is not None:
@@ -60,7 +85,22 @@ class LinearReduction(Estimator):
         return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """Call `fit`, then return `transform(X)`."""
+        """Call `fit`, then return `transform(X)`.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n, d)
+            The rows. `Moments` and iterables of batches raise ValueError.
+        y : None
+            Ignored.
+        sample_weight : array of shape (n,) or None, default None
+            As for `fit`.
+
+        Returns
+        -------
+        array of shape (n, k)
+            As for `transform`.
+        """
         if isinstance(X, Moments):
             raise ValueError("Moments contain no rows. Call fit, then transform the data.")
         if self._is_stream(X):
@@ -77,12 +117,25 @@ class LinearReduction(Estimator):
         return scores
 
     def transform(self, X: Any, *, out: Any = None) -> Any:
-        """Return the scores: (..., n, d) gives (..., n, k), or (..., n, d) with `whiten="zca"`.
+        """Return the scores of each row: its principal components, factors or sources.
 
-        They are in the library and on the device of `X`. Floating input keeps its dtype.
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (..., n, d)
+            Rows with the columns of the fit.
+        out : floating array, memory map or None, default None
+            Receives the scores a block at a time, and is returned. If a row raises, earlier rows
+            may have been written.
 
-        With `out`, a floating array or memory map of that shape, they are written into it a block
-        at a time, and `out` is returned. If a row raises, earlier rows may have been written.
+        Returns
+        -------
+        array of shape (..., n, k), or (..., n, d) with `whiten="zca"`
+            In the library and on the device of `X`. Floating input keeps its dtype.
+
+        Raises
+        ------
+        ValueError
+            If the columns differ from those of the fit, or a score overflows its dtype.
         """
         mapper = self._create_mapper()
         values, names = mapper.extract_values(X)
@@ -93,7 +146,23 @@ class LinearReduction(Estimator):
         return mapper.map_values(transform, values, names, out)
 
     def inverse_transform(self, X: Any) -> Any:
-        """Return the rows that have the scores `X`, in the units of the data: (..., d)."""
+        """Return the rows that have these scores, in the units of the data.
+
+        Parameters
+        ----------
+        X : array or data frame of shape (..., n, k)
+            Scores, as `transform` returns them.
+
+        Returns
+        -------
+        array of shape (..., n, d)
+            In the library and on the device of `X`. Floating input keeps its dtype.
+
+        Raises
+        ------
+        ValueError
+            If `X` has another number of columns than the scores, or a result overflows its dtype.
+        """
         if is_mapped_row(X):
             return self.inverse_transform(X[None])[0]
         mapper, whitening = self._create_mapper(), self._whitening
@@ -120,7 +189,7 @@ class LinearReduction(Estimator):
 
     @property
     def n_components_(self) -> int:
-        """k."""
+        """The number of components, factors or sources, k."""
         return self._model.component_count
 
     @property
@@ -134,8 +203,23 @@ class LinearReduction(Estimator):
         """Each solver that the fit tried. A model from `load` has no attempts."""
         return self._model.report
 
+    def save(self, path: PathLike) -> None:
+        """Write the fit and its parameters to one safetensors file, which `pca_xp.load` reads.
+
+        Parameters
+        ----------
+        path : str or path-like
+            It is replaced only once the new file is complete.
+
+        Raises
+        ------
+        OSError
+            If the file cannot be written.
+        """
+        write_model_file(path, self.fit_state_)
+
     def get_feature_names_out(self, input_features: Any = None) -> HostArray:
-        """Return the names of the scores' columns: pca0, pca1, ..., or the input's with ZCA."""
+        """Return the names of the scores' columns, such as pca0, or the input's with ZCA."""
         state = self.fit_state_
         if input_features is not None:
             if are_string_names(state.feature_names):
@@ -167,6 +251,18 @@ class LinearReduction(Estimator):
 
     def _extract_training_values(self, x: Any) -> tuple[Any, FeatureNames]:
         return extract_values_and_names(x)
+
+    def _create_state(
+        self, model: Model, names: FeatureNames, results: Mapping[str, HostArray]
+    ) -> FitState:
+        return FitState(
+            feature_count=model.feature_count,
+            feature_names=names,
+            model=model,
+            parameters={name: getattr(self, name) for name in self._fit_parameter_names},
+            estimator_name=self._estimator_name,
+            results=results,
+        )
 
     # The steps of applying a fit
 

@@ -1,10 +1,11 @@
 """What an estimator or a layer keeps between calls."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pca_xp._backends.base import Backend
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import InvalidStateError
 from pca_xp._core.options import Options
 from pca_xp._data.dispatch import attach_sample_weight
@@ -30,6 +31,9 @@ class FitState:
     # Those of the fit. `set_params` may change those of the estimator afterwards.
     parameters: Mapping[str, Any] = field(default_factory=dict)
     is_weighted: bool = False  # whether any rows had a `sample_weight`
+    estimator_name: str = "PCA"  # the public class that applies the model
+    # The float64 results of a factor analysis or an ICA that `model` lacks, by stored key.
+    results: Mapping[str, HostArray] = field(default_factory=dict)
 
     @property
     def is_imputing(self) -> bool:
@@ -48,6 +52,14 @@ class FitState:
             self.model = self.accumulator.compute_model()
         return self.model
 
+    def validate_pca(self) -> None:
+        """Reject another kind of model, whose scores are not principal components."""
+        if self.estimator_name != "PCA":
+            raise ValueError(
+                f"This model is a {self.estimator_name}, but a PCA is required here. Pass a fitted "
+                f"PCA, or use the methods of pca_xp.{self.estimator_name}."
+            )
+
     def validate_resumable(self) -> None:
         if self.accumulator is None:
             raise InvalidStateError(
@@ -59,8 +71,9 @@ class FitState:
         validate_feature_names(self.feature_names, feature_names)
         if source.known_shape[-1] != self.feature_count:
             raise ValueError(
-                f"X has {source.known_shape[-1]} features, but PCA is expecting "
-                f"{self.feature_count} features as input. Pass the columns that it was fitted on."
+                f"X has {source.known_shape[-1]} features, but {self.estimator_name} is "
+                f"expecting {self.feature_count} features as input. Pass the columns that it was "
+                "fitted on."
             )
 
 
@@ -101,12 +114,18 @@ def add_batch(
     )
 
 
-def fit_on_backend(source: Source, sample_weight: Any, options: Options, backend: Backend) -> Model:
-    """Fit `source` on `backend`, and return the model on the backend of `source`."""
+def fit_on_backend(
+    source: Source,
+    sample_weight: Any,
+    options: Options,
+    backend: Backend,
+    fit: Callable[[Source, Options], Model] | None = None,
+) -> Model:
+    """Fit `source` on `backend`, by default as a PCA. The model is on the backend of `source`."""
     origin = source.backend
     source = source if backend is origin else transfer_source(source, backend)
     with source.backend.enforce_full_precision():
-        model = dispatch_fit(attach_sample_weight(source, sample_weight), options)
+        model = (fit or dispatch_fit)(attach_sample_weight(source, sample_weight), options)
     if source.backend is origin:
         return model
     with origin.enforce_full_precision():

@@ -37,6 +37,7 @@ class ColumnStatistics(NamedTuple):
 
 
 ARRAY_NAMES = ("components", *HostVectors._fields)
+MIXING_NAMES = "unmixing", "mixing"
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +61,9 @@ class Model:
     max_whitening_count: int | None
     # Zeros of shape (..., k, k), present if the fit has gradients. See `scale_by_spectrum`.
     tie_coupling: Array | None = None
+    # For factor analysis and ICA, (k, k): from whitened scores to factors or sources, and back.
+    unmixing: Array | None = None
+    mixing: Array | None = None
     transform_cache: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -186,9 +190,17 @@ class Model:
                 arrays["tie_coupling"] = self.tie_coupling[..., :count, :count]
         return replace(self, components=components, known_host_vectors=host_vectors, **arrays)
 
+    def attach_mixing(self, unmixing: HostArray, mixing: HostArray) -> Self:
+        """Return the model with these maps after, and before, its whitened scores."""
+        upload = functools.partial(self.backend.from_host, dtype=self.dtype)
+        with self.backend.select_device():
+            return replace(self, unmixing=upload(unmixing), mixing=upload(mixing))
+
     def get_arrays(self) -> dict[str, Array]:
         """Return the device arrays that are present, by field name."""
-        arrays = {name: getattr(self, name) for name in (*ARRAY_NAMES, "tie_coupling")}
+        arrays = {
+            name: getattr(self, name) for name in (*ARRAY_NAMES, *MIXING_NAMES, "tie_coupling")
+        }
         return {name: array for name, array in arrays.items() if array is not None}
 
     def convert_arrays(self, backend: Backend, dtype: DType) -> Self:

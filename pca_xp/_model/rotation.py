@@ -13,28 +13,28 @@ from pca_xp._model.interpretation import (
 )
 from pca_xp._model.model import Model, compute_significance_mask, normalize_signs
 
-ROTATION_METHODS = "varimax", "promax"
 MAX_ITERATIONS = 10_000
 _PROMAX_POWER = 4
 _MIN_RELATIVE_GAIN = 1e-5  # at which the polar iteration, which converges slowly, ends
 _ANGLE_TOLERANCE = 1e-9
 _MAX_INVERTIBLE_CONDITION = 1e8
 _DEPENDENCE_MESSAGE = (
-    "promax gives nearly dependent components for these loadings, which happens if the features "
-    "have different units. Fit with standardize=True or fewer components, or use varimax."
+    "promax gives nearly dependent components for these loadings. Use varimax or fewer "
+    "components. For a PCA of features that have different units, fit with standardize=True."
 )
 
 
 def rotate_model(model: Model, method: str, *, normalize: bool) -> tuple[HostArray, HostArray]:
     """Return the rotation matrix, and the rotated variances divided by the first unrotated one."""
-    if not (isinstance(method, str) and method in ROTATION_METHODS):
+    if not (isinstance(method, str) and method in ROTATIONS):
         raise ValueError(f"method must be 'varimax' or 'promax'; got {method!r}.")
     if not isinstance(normalize, bool | np.bool_):
         raise ValueError(f"normalize must be True or False; got {normalize!r}.")
-    rotate = compute_varimax_rotation if method == "varimax" else compute_promax_rotation
     loadings = read_relative_loadings(model)
     tolerance = get_tolerance(model.backend.get_bits(model.dtype))
-    matrix = rotate(loadings[_find_loaded_features(model, loadings)], normalize=normalize)
+    matrix = ROTATIONS[method](
+        loadings[_find_loaded_features(model, loadings)], normalize=normalize
+    )
     matrix, variances = order_columns(loadings, matrix, tolerance)
     validate_rotation(matrix, variances, tolerance.rtol)
     return matrix, variances
@@ -73,6 +73,10 @@ def compute_promax_rotation(loadings: HostArray, *, normalize: bool) -> HostArra
     if np.linalg.cond(fit) > _MAX_INVERTIBLE_CONDITION:
         raise np.linalg.LinAlgError(_DEPENDENCE_MESSAGE)
     return varimax @ fit * np.linalg.norm(np.linalg.inv(fit), axis=1)  # scores of unit variance
+
+
+ROTATIONS = {"varimax": compute_varimax_rotation, "promax": compute_promax_rotation}
+ROTATION_METHODS = tuple(ROTATIONS)
 
 
 def validate_rotation(matrix: HostArray, variances: HostArray, rtol: float) -> None:

@@ -102,6 +102,8 @@ def create_forward_transform(
         mean_low = mean_low / model.scale
     if whitening.kind:
         matrix = whiten_scores(model, matrix, whitening.eps)
+    if model.unmixing is not None:
+        matrix = multiply(matrix, model.unmixing)
     bias = -multiply(mean_low, matrix)
     if whitening.kind == "zca":
         bias = multiply(bias, model.components)
@@ -122,6 +124,8 @@ def create_inverse_transform(model: Model, whitening: Whitening) -> AffineTransf
     matrix, second_factor = model.components, None
     if whitening.kind:
         matrix = unwhiten_scores(model, matrix.mT, whitening.eps).mT
+    if model.mixing is not None:
+        matrix = model.backend.matmul(model.mixing, matrix)
     if model.scale is not None:
         matrix = matrix * model.scale
     if whitening.kind == "zca":

@@ -14,13 +14,15 @@ from pca_xp._core.dtype_limits import HostArray
 from pca_xp._data.frames import FeatureNames, NonStringLabel
 from pca_xp._fit.planner import create_options
 from pca_xp._fit.state import FitState
-from pca_xp._model.model import Model
+from pca_xp._model.model import MIXING_NAMES, Model
 from pca_xp._model.ranges import find_range_error
 from pca_xp._storage.records import (
     decode_column_statistics,
+    decode_mixing,
     decode_model_vectors,
     decode_stream,
     encode_column_statistics,
+    encode_mixing,
     encode_model_vectors,
     encode_stream,
     migrate_v1_parameters,
@@ -109,8 +111,21 @@ def _validate_format(path: PathLike, metadata: dict[str, str], file_format: File
         )
 
 
-_FORMAT = FileFormat("pca_xp", 3, "a saved PCA", "PCA.save")
-_MODEL_VERSION = 2  # version 3 changes only streams, so release 0.2.0 can still read a model
+_FORMAT = FileFormat("pca_xp", 4, "a saved PCA", "PCA.save")
+# Each kind of file has the lowest version that describes it, so that earlier releases can read it.
+_PCA_VERSION, _STREAM_VERSION = 2, 3
+_RESULT_PREFIX = "result_"
+_RESULT_KEYS = {
+    "PCA": (),
+    "FastICA": ("iterations",),
+    "FactorAnalysis": (
+        "uniquenesses",
+        "factor_correlations",
+        "log_likelihoods",
+        "discrepancies",
+        "kmo",
+    ),
+}
 
 
 def write_model_file(path: PathLike, state: FitState) -> None:
@@ -124,29 +139,33 @@ def write_model_file(path: PathLike, state: FitState) -> None:
         # safetensors writes the memory as it is, and ignores the strides.
         tensors = {"components": np.ascontiguousarray(model.backend.to_host(model.components))}
         tensors |= encode_model_vectors(model)
-        tensors |= encode_column_statistics(model)
+        tensors |= encode_column_statistics(model) | encode_mixing(model)
         details |= {
             "n_samples": np.asarray(model.weight_sum).tolist(),
             "floor": model.floor,
             "route": model.solver_name,
             "max_whitening_count": model.max_whitening_count,
         }
-    file_format = _FORMAT if model is None else _FORMAT._replace(version=_MODEL_VERSION)
-    write_tensor_file(path, file_format, tensors, state.feature_names, details)
+    version = _STREAM_VERSION if model is None else _PCA_VERSION
+    if state.estimator_name != "PCA":
+        version, details["estimator"] = _FORMAT.version, state.estimator_name
+        tensors |= {_RESULT_PREFIX + k: np.array(v, order="C") for k, v in state.results.items()}
+    write_tensor_file(
+        path, _FORMAT._replace(version=version), tensors, state.feature_names, details
+    )
 
 
 def read_model_file(path: PathLike, backend: Backend) -> FitState:
     def decode_contents(tensors: Tensors, names: FeatureNames, details: Any) -> FitState:
         parameters, model, accumulator = dict(details["parameters"]), None, None
+        name = details.get("estimator", "PCA")
         if "stream_counts" in tensors:
             accumulator = decode_stream(tensors, backend, create_options(parameters))
             feature_count = accumulator.get_statistics().feature_count
         else:
             model = _decode_model(tensors, details)
-            feature_count, parameters = (
-                model.feature_count,
-                migrate_v1_parameters(model, parameters),
-            )
+            feature_count = model.feature_count
+            parameters = migrate_v1_parameters(model, parameters) if name == "PCA" else parameters
         validate_name_count(names, feature_count)
         return FitState(
             feature_count=feature_count,
@@ -155,6 +174,8 @@ def read_model_file(path: PathLike, backend: Backend) -> FitState:
             accumulator=accumulator,
             parameters=parameters,
             is_weighted=details.get("weighted", False),
+            estimator_name=name,
+            results={key: tensors[_RESULT_PREFIX + key] for key in _RESULT_KEYS[name]},
         )
 
     state = read_tensor_file(path, _FORMAT, decode_contents)
@@ -181,9 +202,12 @@ def _decode_model(tensors: Tensors, details: dict[str, Any]) -> Model:
     for key in lengths.keys() & tensors.keys():
         if tensors[key].shape != (*batch_shape, lengths[key]):
             raise ValueError(f"{key} has the shape {tensors[key].shape}")
+    for key in MIXING_NAMES if "estimator" in details else ():
+        if tensors[key].shape != (component_count, component_count):
+            raise ValueError(f"{key} has the shape {tensors[key].shape}")
     if any(np.isnan(tensor).any() for tensor in tensors.values()):
         raise ValueError("it contains NaN")
-    return Model.create(
+    model = Model.create(
         components,
         decode_model_vectors(tensors),
         weight_sum=np.reshape(weight_sum, (*batch_shape, 1))
@@ -194,3 +218,4 @@ def _decode_model(tensors: Tensors, details: dict[str, Any]) -> Model:
         column_statistics=decode_column_statistics(tensors),
         max_whitening_count=details.get("max_whitening_count"),
     )
+    return decode_mixing(model, tensors)

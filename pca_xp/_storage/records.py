@@ -20,7 +20,7 @@ from pca_xp._data.frames import FeatureNames, NonStringLabel
 from pca_xp._data.statistics import SufficientStatistics
 from pca_xp._fit.state import FitState
 from pca_xp._fit.stream import ErrorBudget, StatisticsAccumulator
-from pca_xp._model.model import ColumnStatistics, HostVectors, Model
+from pca_xp._model.model import MIXING_NAMES, ColumnStatistics, HostVectors, Model
 
 PICKLE_VERSION = 1
 
@@ -110,6 +110,18 @@ def decode_column_statistics(vectors: Mapping[str, HostArray]) -> ColumnStatisti
     )
 
 
+def encode_mixing(model: Model) -> dict[str, HostArray]:
+    arrays = {name: getattr(model, name) for name in MIXING_NAMES}
+    read = model.backend.to_host
+    return {key: np.array(read(a), order="C") for key, a in arrays.items() if a is not None}
+
+
+def decode_mixing(model: Model, matrices: Mapping[str, HostArray]) -> Model:
+    if "mixing" not in matrices:
+        return model
+    return model.attach_mixing(unmixing=matrices["unmixing"], mixing=matrices["mixing"])
+
+
 def migrate_v1_parameters(model: Model, parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Correct the parameters that release 0.1.0 stored, which `set_params` may have changed."""
     corrected = {**parameters, "batched": True} if model.batch_shape else dict(parameters)
@@ -164,6 +176,8 @@ def encode_fit_state(state: FitState | None) -> State | None:
         "stream": state.accumulator and _encode_accumulator(state.accumulator),
         "parameters": dict(state.parameters),
         "weighted": state.is_weighted,
+        "estimator": state.estimator_name,
+        "results": dict(state.results),
     }
 
 
@@ -176,7 +190,9 @@ def decode_fit_state(state: State | None) -> FitState | None:
         model=state["model"] and _decode_model(state["model"]),
         accumulator=state["stream"] and _decode_accumulator(state["stream"]),
         parameters=state["parameters"],
-        is_weighted=state.get("weighted", False),  # which 0.2.0 lacks
+        is_weighted=state.get("weighted", False),  # 0.2.0 lacks this key and the next two
+        estimator_name=state.get("estimator", "PCA"),
+        results=state.get("results", {}),
     )
 
 
@@ -187,7 +203,9 @@ def decode_options(state: State) -> Options:
 def _encode_model(model: Model) -> State:
     return {
         "components": model.backend.detach(model.components),
-        "vectors": encode_model_vectors(model) | encode_column_statistics(model),
+        "vectors": encode_model_vectors(model)
+        | encode_column_statistics(model)
+        | encode_mixing(model),
         "max_whitening_count": model.max_whitening_count,
         "n_samples": model.weight_sum,
         "floor": model.floor,
@@ -200,7 +218,7 @@ def _encode_model(model: Model) -> State:
 def _decode_model(state: State) -> Model:
     attempts = (SolverAttempt(**_decode_fields(a, _ATTEMPT_KEYS)) for a in state["attempts"])
     components: Array = state["components"]
-    return Model.create(
+    model = Model.create(
         components,
         decode_model_vectors(state["vectors"]),
         weight_sum=state["n_samples"],
@@ -210,6 +228,7 @@ def _decode_model(state: State) -> Model:
         column_statistics=decode_column_statistics(state["vectors"]),
         max_whitening_count=state["max_whitening_count"],
     )
+    return decode_mixing(model, state["vectors"])
 
 
 def _encode_accumulator(accumulator: StatisticsAccumulator) -> State:

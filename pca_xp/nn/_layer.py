@@ -130,6 +130,7 @@ class PCA(torch.nn.Module):
     @entry_point
     def from_estimator(cls, pca: estimator.PCA, *, dim: int = -1) -> Self:
         """Return a layer with the fit and the parameters of a fitted `pca_xp.PCA`."""
+        pca.fit_state_.validate_pca()
         model = pca.fit_state_.get_model()
         overrides: dict[str, Any] = {
             "n_components": model.component_count,
