@@ -5,14 +5,21 @@ from types import ModuleType
 
 from pca_xp._core.progress import progress
 from pca_xp._core.report import FitReport, SolverAttempt
+from pca_xp._estimator.factor_analysis import FactorAnalysis
+from pca_xp._estimator.ica import FastICA
 from pca_xp._estimator.incremental import IncrementalPCA
+from pca_xp._estimator.loading import load
 from pca_xp._estimator.moments import Moments, load_moments, moments
-from pca_xp._estimator.pca import PCA, load
+from pca_xp._estimator.pca import PCA
 from pca_xp._estimator.rotation import RotatedComponents
+from pca_xp._fit.factor_tests import ChiSquareTest
 from pca_xp._fit.outlier_limits import OutlierLimits
 
 __all__ = [
     "PCA",
+    "ChiSquareTest",
+    "FactorAnalysis",
+    "FastICA",
     "FitReport",
     "IncrementalPCA",
     "Moments",
@@ -28,6 +35,9 @@ __all__ = [
 # A pickle names a class by its module, which therefore must be the public one.
 for _public_class in (
     PCA,
+    ChiSquareTest,
+    FactorAnalysis,
+    FastICA,
     FitReport,
     IncrementalPCA,
     Moments,

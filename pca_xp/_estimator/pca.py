@@ -10,8 +10,6 @@ from typing import Any, Self
 import numpy as np
 
 from pca_xp._backends.arrays import Array
-from pca_xp._backends.numpy import NUMPY_BACKEND
-from pca_xp._backends.registry import get_backend
 from pca_xp._core.atomic_write import PathLike
 from pca_xp._core.entry import entry_point, get_lock, wrap_public_members
 from pca_xp._core.errors import InvalidStateError
@@ -49,7 +47,7 @@ from pca_xp._model.interpretation import compute_correlations
 from pca_xp._model.model import Model
 from pca_xp._model.ranges import promote_variance_dtype
 from pca_xp._model.transforms import apply_transform, unwhiten_scores
-from pca_xp._storage.files import read_model_file, write_model_file
+from pca_xp._storage.files import write_model_file
 
 # `whiten` and `whiten_eps` apply when a model is used, and these when it is fitted.
 _FIT_PARAMETER_NAMES = (
@@ -505,18 +503,9 @@ class PCA(LinearReduction):
 pytree.register_class(PCA)
 
 
-@entry_point
-def load(path: PathLike, like: Array | None = None) -> PCA:
-    """Read a model that `PCA.save` wrote, into NumPy or the library and device of `like`.
-
-    Raises OSError if the file cannot be read, and ValueError if it is damaged or too new.
-    """
-    backend = NUMPY_BACKEND if like is None else get_backend(like)
-    return create_estimator(read_model_file(path, backend))
-
-
 def create_estimator(state: FitState) -> PCA:
     """Return an estimator with this fit. `state.parameters` may have any argument of `PCA`."""
+    state.validate_pca()
     pca = PCA().set_params(**state.parameters)
     pca.fit_state_ = replace(state, parameters=_select_fit_parameters(vars(pca)))
     return pca
