@@ -197,11 +197,13 @@ def _find_best_solution(likelihood: _Likelihood, column_norms: HostArray) -> _So
         unexplained = 1 / ((1 / values) @ likelihood.eigenvectors**2)
     best = likelihood.minimize_objective((1 - count / (2 * size)) * unexplained, unexplained)
     # Several local maxima are common only in a Heywood case, or if more factors are present.
+    is_heywood_case = best is None or best.is_at_bound.any()
+    has_more_factors = best is None or best.eigenvalues[count] > _MAX_NOISE_EIGENVALUE
     starts = []
-    if best is None or best.is_at_bound.any():
+    if is_heywood_case and has_more_factors:
         starts = likelihood.compute_pca_starts(column_norms)
         starts.extend(np.random.default_rng(0).uniform(0.1, 0.9, (_RANDOM_START_COUNT, size)))
-    elif best.eigenvalues[count] > _MAX_NOISE_EIGENVALUE:
+    elif is_heywood_case or has_more_factors:
         starts = likelihood.compute_pca_starts(column_norms)[:1]
     for start in starts:
         other = likelihood.minimize_objective(start, unexplained)
