@@ -16,7 +16,7 @@ from tests.support.libraries import to_numpy
 from tests.support.mixtures import compute_amari_distance, simulate_mixture
 
 X, MIXING = simulate_mixture(10_000, 4)
-MAX_AMARI_DISTANCE = 0.02  # the sampling error is about n^(−1/2); unseparated sources give 0.4
+MAX_AMARI_DISTANCE = 0.02  # the sampling error is about n^(−1/2)
 
 
 @pytest.mark.parametrize("fun", ["logcosh", "exp", "cube"])
