@@ -66,7 +66,7 @@ def make_modified_file(modify):
         (lambda: b"", "truncated"),
         (lambda: b"a,b\n1,2\n3,4\n", "not a saved PCA"),
         (lambda: safetensors.numpy.save({"weight": np.ones(3)}), "safetensors file, but not"),
-        (lambda: make_modified_file(lambda _, m: m.update(version="4")), "version 4.*Upgrade"),
+        (lambda: make_modified_file(lambda _, m: m.update(version="5")), "version 5.*Upgrade"),
         (lambda: make_modified_file(lambda t, _: t.pop("shift")), "damaged.*shift"),
         (lambda: make_modified_file(lambda t, _: t.update(scale=np.ones(3))), "damaged.*scale"),
     ],
