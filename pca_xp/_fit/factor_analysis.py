@@ -36,6 +36,7 @@ _MAX_STALLED_GRADIENT = 1e-4  # at which rounding error may end the line search
 _MIN_FACTOR_VARIANCE = 1e-9  # θ − 1; a weaker factor is rounding error
 _MAX_NOISE_EIGENVALUE = 1.25  # a larger θ beyond the first k may be a further factor
 _RANDOM_START_COUNT = 2
+_FIXED_POINT_STEP_COUNT = 30
 _MATRIX_COUNT = 10  # of d × d at once, with the workspace of a decomposition
 
 
@@ -75,6 +76,17 @@ class _Likelihood:
         values, vectors = self.decompose_scaled_matrix(divisors)
         residuals = values[self.factor_count :] @ vectors[self.factor_count :] ** 2
         return [divisors * residuals, divisors * residuals.mean()]
+
+    def compute_fixed_point_start(self, variances: HostArray) -> HostArray:
+        """Alternate between the best loadings and their residuals, from unit noise variances.
+
+        These short steps admit the factors one at a time, so they often reach another maximum.
+        """
+        uniquenesses = 1 / variances
+        for _ in range(_FIXED_POINT_STEP_COUNT):
+            uniquenesses = uniquenesses.clip(MIN_UNIQUENESS, 1 / MIN_UNIQUENESS)
+            uniquenesses = uniquenesses * (1 - self.evaluate_objective(uniquenesses)[1])
+        return uniquenesses
 
     def evaluate_objective(self, uniquenesses: HostArray) -> tuple[float, HostArray]:
         """Return the objective, and its gradient with respect to the log-uniquenesses."""
@@ -166,7 +178,7 @@ def fit_factors(
         correlations = statistics.compute_scatter_matrix(statistics.column_norms)
         try:
             likelihood = _Likelihood(correlations, statistics.row_count - 1, factor_count)
-            solution = _find_best_solution(likelihood, statistics.column_norms)
+            solution = _find_best_solution(likelihood, statistics.column_norms, row_count)
         except SolverError as error:
             raise np.linalg.LinAlgError(f"{error}. Decrease n_components.") from error
     variances, axes = solution.eigenvalues[:factor_count], solution.eigenvectors[:factor_count]
@@ -188,7 +200,9 @@ def fit_factors(
     }
 
 
-def _find_best_solution(likelihood: _Likelihood, column_norms: HostArray) -> _Solution:
+def _find_best_solution(
+    likelihood: _Likelihood, column_norms: HostArray, row_count: float
+) -> _Solution:
     values, count = likelihood.eigenvalues, likelihood.factor_count
     size = len(values)
     if is_singular(values):  # a feature may have no residual, so a PCA's mean residual is used
@@ -202,6 +216,7 @@ def _find_best_solution(likelihood: _Likelihood, column_norms: HostArray) -> _So
     starts = []
     if is_heywood_case and has_more_factors:
         starts = likelihood.compute_pca_starts(column_norms)
+        starts.append(likelihood.compute_fixed_point_start(column_norms**2 / row_count))
         starts.extend(np.random.default_rng(0).uniform(0.1, 0.9, (_RANDOM_START_COUNT, size)))
     elif is_heywood_case or has_more_factors:
         starts = likelihood.compute_pca_starts(column_norms)[:1]

@@ -250,3 +250,12 @@ def test_not_converging_is_an_error(monkeypatch):
     monkeypatch.setattr(factor_analysis, "MAX_ITERATIONS", 2)
     with pytest.raises(np.linalg.LinAlgError, match=r"did not converge.*Decrease n_components"):
         FactorAnalysis(3).fit(WINE.data)
+
+
+@pytest.mark.parametrize("seed", [0, 8])
+def test_smooth_curves_reach_the_local_maximum_of_sklearn(seed):
+    peer, rng = pytest.importorskip("sklearn.decomposition"), np.random.default_rng(seed)
+    x = rng.standard_normal((100, 16)).cumsum(1).cumsum(1).cumsum(1)
+    x += 5 * rng.standard_normal((100, 1))
+    expected = peer.FactorAnalysis(5, svd_method="lapack").fit(x).score(x)
+    assert FactorAnalysis(5).fit(x).score(x) >= expected

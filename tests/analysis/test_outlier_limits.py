@@ -6,7 +6,7 @@ import pytest
 import scipy.stats
 from numpy.testing import assert_allclose
 
-from pca_xp import PCA
+from pca_xp import PCA, moments
 from tests.analysis.tables import ARRESTS, hide_entries, make_low_rank_matrix
 
 
@@ -85,7 +85,8 @@ def test_rows_of_weight_zero_change_neither_limits_nor_correlations():
     assert_allclose(astuple(limits)[:2], astuple(expected)[:2])
     assert_allclose(astuple(limits)[3:5], astuple(expected)[3:5])
     assert_allclose(pca.correlate_features(x, x, sample_weight=weights), pca.correlations_)
-    for weighted in pca, pickle.loads(pickle.dumps(pca)), pca.truncate_components(1):
+    of_moments = PCA(2).fit(moments(x, 2 * weights))
+    for weighted in pca, pickle.loads(pickle.dumps(pca)), pca.truncate_components(1), of_moments:
         with pytest.raises(ValueError, match="fitted with sample_weight"):
             weighted.compute_outlier_limits(x)
         with pytest.raises(ValueError, match="fitted with sample_weight"):
