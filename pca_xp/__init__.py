@@ -12,6 +12,7 @@ from pca_xp._estimator.loading import load
 from pca_xp._estimator.moments import Moments, load_moments, moments
 from pca_xp._estimator.pca import PCA
 from pca_xp._estimator.rotation import RotatedComponents
+from pca_xp._estimator.svd import SVDResult, svd
 from pca_xp._fit.factor_tests import ChiSquareTest
 from pca_xp._fit.outlier_limits import OutlierLimits
 
@@ -25,11 +26,13 @@ __all__ = [
     "Moments",
     "OutlierLimits",
     "RotatedComponents",
+    "SVDResult",
     "SolverAttempt",
     "load",
     "load_moments",
     "moments",
     "progress",
+    "svd",
 ]
 
 # A pickle names a class by its module, which therefore must be the public one.
@@ -44,6 +47,7 @@ for _public_class in (
     OutlierLimits,
     RotatedComponents,
     SolverAttempt,
+    SVDResult,
 ):
     _public_class.__module__ = __name__
 
