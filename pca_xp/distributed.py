@@ -53,7 +53,7 @@ def merge_streams(get_stream: Callable[[], FitState], options: Options, group: A
 
     merged = _merge_moments(get_local_moments, group)
     statistics, names = merged.statistics, merged.feature_names
-    budget = merge_budgets(statistics, _gather_objects(budgets[0], group), options)
+    budget = merge_budgets(statistics, gather_objects(budgets[0], group), options)
     accumulator = StatisticsAccumulator(options, statistics, budget)
     return FitState(
         feature_count=statistics.feature_count, feature_names=names, accumulator=accumulator
@@ -71,7 +71,7 @@ def _merge_moments(compute_local_moments: Callable[[], Moments], group: Any) -> 
         message = Moments(vectors, own.feature_names)
     except Exception as error:
         failure = error
-    messages = _gather_objects(message or f"{type(failure).__name__}: {failure}", group)
+    messages = gather_objects(message or f"{type(failure).__name__}: {failure}", group)
     if failure is not None:
         raise failure
     for rank, received in enumerate(messages):
@@ -93,14 +93,14 @@ def _merge_moments(compute_local_moments: Callable[[], Moments], group: Any) -> 
     scatter_matrix = owner.transfer_array(scatter_matrix, transport, owner.accumulation_dtype)
     bits = backend.get_bits(backend.get_float_dtype(total.bits))
     total = certify_scatter_matrix(replace(total, bits=bits, scatter_matrix=scatter_matrix))
-    if any(_gather_objects(bits == 64 and not total.has_small_components, group)):
+    if any(gather_objects(bits == 64 and not total.has_small_components, group)):
         # The sum has lost small components, which the factors of the ranks still have.
         host_moments = Moments(replace(local, backend=NUMPY_BACKEND))
-        total = functools.reduce(operator.add, _gather_objects(host_moments, group)).statistics
+        total = functools.reduce(operator.add, gather_objects(host_moments, group)).statistics
     return Moments(replace(total.move_scatter_matrix(backend), backend=backend), feature_names)
 
 
-def _gather_objects(value: Any, group: Any) -> list[Any]:
+def gather_objects(value: Any, group: Any) -> list[Any]:
     values = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values

@@ -53,13 +53,21 @@ class ErrorBudget(NamedTuple):
 
 
 def add_with_fast_kernels(
-    total: SufficientStatistics | None, budget: ErrorBudget, source: Source, options: Options
+    total: SufficientStatistics | None,
+    budget: ErrorBudget,
+    source: Source,
+    options: Options,
+    *,
+    has_fixed_options: bool,
 ) -> tuple[SufficientStatistics | None, ErrorBudget]:
     """Return `total` with the rows of `source`, or None if they must be multiplied in float64."""
     count = _get_protected_count(options)
     is_float32 = total is None or total.bits == 32
-    kernels = count and is_float32 and not budget.is_exhausted and _select_kernels(source, count)
-    if not kernels:
+    if not (count and is_float32) or budget.is_exhausted:
+        return None, budget
+    # The checks become rarer as rows accumulate, so a long stream repays them with short batches.
+    earlier_row_count = total.row_count if total and has_fixed_options else 0
+    if not (kernels := _select_kernels(source, count, earlier_row_count)):
         return None, budget
     try:
         part = compute_statistics(source, kernels, with_scatter=True, is_per_column=False)
@@ -107,7 +115,9 @@ def _get_protected_count(options: Options) -> int:
     return options.n_components if is_fixed else 0  # type: ignore[return-value]
 
 
-def _select_kernels(source: Source, component_count: int) -> BlockKernels | None:
+def _select_kernels(
+    source: Source, component_count: int, earlier_row_count: int
+) -> BlockKernels | None:
     if not (isinstance(source, LocalSource) and source.traits.is_dense and source.traits.is_plain):
         return None
     backend, traits = source.backend, source.traits
@@ -120,7 +130,11 @@ def _select_kernels(source: Source, component_count: int) -> BlockKernels | None
         (traits.row_count, traits.feature_count),
         [float64_kernels, *get_fast_kernels(backend)],
     )
-    if float64_kernels.estimate_gram_seconds(*shape, 1) > _MIN_FLOAT32_SECONDS:
+    length = earlier_row_count + traits.row_count
+    if (
+        float64_kernels.estimate_gram_seconds(length, traits.feature_count, 1)
+        > _MIN_FLOAT32_SECONDS
+    ):
         candidates.append(portable)
     kernels = select_gram_kernels(candidates, *shape, component_count)
     return None if kernels is float64_kernels else kernels
@@ -192,6 +206,7 @@ class StatisticsAccumulator:
     buffered_batches: tuple[Minibatch, ...] = ()
     buffered_bytes: int = 0
     result_backend: Backend | None = None  # if the batches were transferred from it
+    has_fixed_options: bool = False  # whether the owner never changes `options`
 
     def add_batch(self, source: Source, options: Options | None) -> Self:
         """Call it within the backend's `enforce_full_precision`."""
@@ -246,9 +261,20 @@ class StatisticsAccumulator:
         if previous and self.result_backend:  # a stream that was loaded is on the host
             previous = previous.move_scatter_matrix(source.backend)
         if self.options is not None:
-            total, budget = add_with_fast_kernels(previous, budget, source, self.options)
+            total, budget = add_with_fast_kernels(
+                previous, budget, source, self.options, has_fixed_options=self.has_fixed_options
+            )
         if total is None:
             total = merge_without_loss(previous, compute_streaming_statistics(source), source)
+        return self._replace_statistics(total, budget)
+
+    def add_statistics(self, part: SufficientStatistics) -> Self:
+        """Add the statistics of other rows, which were multiplied in float64."""
+        return self._replace_statistics(
+            merge_without_loss(self.statistics, part), self.error_budget
+        )
+
+    def _replace_statistics(self, total: SufficientStatistics, budget: ErrorBudget) -> Self:
         if self.result_backend:
             total = replace(total, backend=self.result_backend)
         if budget.error_bound:  # later float64 rows cannot restore the precision of the others
