@@ -108,6 +108,29 @@ def check_all_reduce_keeps_a_tiny_component(rank, directory):
     np.testing.assert_allclose(pca.singular_values_, pca_xp.PCA().fit(x).singular_values_, 1e-6)
 
 
+def check_a_collector_merges_the_ranks(rank, directory):
+    model = torch.nn.ModuleDict({name: torch.nn.Identity() for name in ("all", "one", "nan")})
+    with pca_xp.nn.ActivationCollector(model, "?*", 3) as saved:
+        model["all"](X[rank::2])
+        model["nan"](X / rank)
+        if rank:
+            model["one"](X)
+    collector = pca_xp.nn.ActivationCollector(model, "?*", 3)
+    collector.load_state_dict(saved.state_dict())
+    with pytest.raises(ValueError, match=r"Module 'nan': .*NaN or infinity"):
+        collector.compute_fits(process_group=dist.group.WORLD)
+    with pytest.raises(ValueError, match="different modules"):
+        collector.compute_fits(["all", "one"][rank], process_group=dist.group.WORLD)
+    fits = collector.compute_fits(["all", "one"], process_group=dist.group.WORLD)
+    assert_fit(fits["all"].transform, X)
+    assert_fit(fits["one"].transform, X)
+    assert_fit(collector.compute_fits("all")["all"].transform, X[rank::2])
+    states = [None, None]
+    dist.all_gather_object(states, saved.state_dict())
+    with pytest.raises(ValueError, match=f"stream of rank{1 - rank}"):
+        collector.load_state_dict(states[1 - rank])
+
+
 def run_rank(rank, directory):
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # loopback
     timeout = datetime.timedelta(seconds=60)
@@ -122,4 +145,4 @@ def run_rank(rank, directory):
 def test_wrappers_and_checkpoints_keep_the_fit(tmp_path):
     # One test, so that only one xdist worker starts the processes.
     torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
-    assert [(tmp_path / f"rank{rank}").read_text() for rank in range(2)] == ["5", "5"]
+    assert [(tmp_path / f"rank{rank}").read_text() for rank in range(2)] == ["6", "6"]

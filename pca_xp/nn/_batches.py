@@ -122,9 +122,13 @@ def _flatten_samples(values: Any, name: str, sample_shape: tuple[int, ...]) -> A
 
 
 def _find_kept_rows(mask: Array) -> Array:
+    validate_mask_values(mask)
+    return mask.nonzero()[:, 0]
+
+
+def validate_mask_values(mask: Array) -> None:
     if mask.dtype != torch.bool and (is_invalid := (mask != 0) & (mask != 1)).any():
         raise ValueError(
             f"mask contains {mask[is_invalid][0].item()}, but it must be boolean, or 1 for each "
             "sample to keep and 0 for padding. Pass other factors as sample_weight."
         )
-    return mask.nonzero()[:, 0]
