@@ -54,6 +54,23 @@ def center_padding(model: Model, values: Any, sample_weight: Any) -> Array:
     return backend.xp.where(is_kept, array, backend.cast(model.mean_high, array.dtype))
 
 
+def validate_component_indices(indices: Any, component_count: int) -> list[int]:
+    """Return the distinct indices, counted from 0. A compiler can trace this for Python values."""
+    values = indices.tolist() if hasattr(indices, "tolist") else indices
+    if isinstance(values, slice):
+        values = range(component_count)[values]
+    selected = set()
+    for value in values if isinstance(values, Iterable) else [values]:
+        index = value.item() if hasattr(value, "item") else value
+        if type(index) is not int or not -component_count <= index < component_count:
+            raise ValueError(
+                f"indices contains {index!r}, but this fit has {component_count} components. Pass "
+                f"integers from 0 to {component_count - 1}, or negative ones to count from the end."
+            )
+        selected.add(index % component_count)
+    return sorted(selected)
+
+
 def select_backend(device: Any, source: Source) -> Backend:
     return select_compute_backend(device, source.backend, source.stored_dtype)
 

@@ -20,6 +20,7 @@ from pca_xp._data.frames import (
     create_feature_table,
     extract_values_and_names,
     format_component_names,
+    validate_feature_names,
 )
 from pca_xp._data.validation import validate_shape
 from pca_xp._estimator import pytree
@@ -29,6 +30,7 @@ from pca_xp._estimator.arguments import (
     is_batch_iterable,
     iterate_matrices,
     select_backend,
+    validate_component_indices,
     validate_same_rows,
 )
 from pca_xp._estimator.moments import Moments
@@ -196,6 +198,39 @@ class PCA(LinearReduction):
         mapper = self._create_mapper()
         return mapper.format_rows(mapper.map_rows(diagnostics.compute_residuals, X), X)
 
+    def remove_components(self, X: Any, indices: Any) -> Any:
+        """Return `X` without its variation along some components. The mean and the rest remain.
+
+        Parameters
+        ----------
+        X : array of shape (..., d)
+            The rows, in any container that `transform` accepts.
+        indices : int, sequence or array of int, or slice
+            The components to remove, counted from 0. Negative indices count from the end.
+
+        Returns
+        -------
+        array of shape (..., d)
+            Rows whose scores are 0 for `indices`, and unchanged for all other components. They
+            have the library, the device and the units of `X`. Floating input keeps its dtype.
+
+        Raises
+        ------
+        ValueError
+            If an index is not an integer in range, or `X` has other columns than the fit.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> x = np.array([[8.0, 1.0], [12.0, 1.0], [10.0, 2.0], [10.0, 0.0]])
+        >>> PCA(2).fit(x).remove_components(x, [0]).round(6)
+        array([[10.,  1.], [10.,  1.], [10.,  2.], [10.,  0.]])
+        """
+        mapper = self._create_mapper()
+        indices = validate_component_indices(indices, mapper.state.get_model().component_count)
+        remove = functools.partial(diagnostics.compute_residuals, indices=indices)
+        return mapper.format_rows(mapper.map_rows(remove, X), X)
+
     def impute_missing(self, X: Any) -> Any:
         """Return a copy of `X` with only its missing entries replaced: (..., d).
 
@@ -290,6 +325,54 @@ class PCA(LinearReduction):
             return values
         names = names or tuple(f"x{i}" for i in range(columns.shape[1]))
         return create_feature_table(values, names, mapper.output_format)
+
+    def compute_principal_angles(self, other: "PCA") -> Array:
+        """Return the principal angles between the spans of two fits' `components_`, in radians.
+
+        An angle is 0 for a direction that both subspaces contain, and π/2 for one that is
+        orthogonal to the other subspace. Small angles are as accurate as the components.
+
+        Parameters
+        ----------
+        other : PCA
+            A fit of the same d features, in any library, with any number of components. Batched
+            fits are compared matrix by matrix, or each matrix with one unbatched fit.
+
+        Returns
+        -------
+        array of shape (..., min(k, other.n_components_))
+            The angles in ascending order, with the library, device and dtype of this fit.
+
+        Raises
+        ------
+        TypeError
+            If `other` is not a `PCA`.
+        ValueError
+            If the fits have different features or different batch shapes.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> horizontal, diagonal = PCA(1).fit([[0, 0], [1, 0]]), PCA(1).fit([[0, 0], [1, 1]])
+        >>> np.degrees(horizontal.compute_principal_angles(diagonal)).round(6)
+        array([45.])
+        """
+        if not isinstance(other, PCA):
+            raise TypeError(
+                f"other is of type {type(other).__module__}.{type(other).__name__}. Pass a fitted "
+                "pca_xp.PCA; for a layer, pass its to_estimator()."
+            )
+        state, other_state = self.fit_state_, other.fit_state_
+        validate_feature_names(state.feature_names, other_state.feature_names)
+        first, second = state.get_model(), other_state.get_model()
+        batch_shapes = {first.batch_shape, second.batch_shape} - {()}
+        if first.feature_count != second.feature_count or len(batch_shapes) > 1:
+            raise ValueError(
+                f"The components_ have the shapes {tuple(first.components.shape)} and "
+                f"{tuple(second.components.shape)}. Compare fits that have the same features and, "
+                "if both are batched, the same leading axes."
+            )
+        return interpretation.compute_principal_angles(first, second)
 
     def compute_outlier_limits(
         self, X: Any, alpha: float = 0.05, *, sample_weight: Any = None

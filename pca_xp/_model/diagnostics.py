@@ -47,11 +47,11 @@ def compute_reconstruction_error(model: Model, source: Source) -> Array:
     return map_centered_rows(model, source, functools.partial(compute_squared_residuals, model))
 
 
-def compute_residuals(model: Model, source: Source) -> Array:
+def compute_residuals(model: Model, source: Source, indices: list[int] | None = None) -> Array:
+    """Return the rows minus their reconstruction, or with `indices` minus only those components."""
     model = convert_for_source(model, source)
-    preprocessing = _get_preprocessing(model)
-    subtract = functools.partial(
-        subtract_reconstruction, model.backend, preprocessing, model.components
+    subtract = create_subtraction(
+        model.backend.xp, model.backend, _get_preprocessing(model), model.components, indices
     )
     return map_rows(model, source, subtract, model.feature_count, get_result_dtype(source))
 
@@ -68,13 +68,26 @@ def _get_preprocessing(model: Model) -> Preprocessing:
     return model.preprocessing
 
 
-def subtract_reconstruction(
-    ops: Any, preprocessing: Preprocessing, components: Array, values: Array
-) -> Array:
-    """Return `values` minus their reconstruction. With stateless `ops`, it can be traced."""
-    centered = preprocess(ops, Block(values), preprocessing)
-    residuals = ops.subtract_product(centered, ops.matmul(centered, components.mT), components)
-    return residuals if preprocessing.scale is None else residuals * preprocessing.scale
+def create_subtraction(
+    xp: Any, ops: Any, preprocessing: Preprocessing, components: Array, indices: list[int] | None
+) -> Callable[[Array], Array]:
+    """Return `compute_residuals` as a function of a block. Stateless `ops` make it traceable."""
+    scale = preprocessing.scale
+    if indices is not None:
+        # Slices, because indexing by a list would upload it to the device.
+        selected = [components[..., index : index + 1, :] for index in indices]
+        components = xp.concat(selected or [components[..., :0, :]], axis=-2)
+
+    def subtract_components(values: Array) -> Array:
+        centered = preprocess(ops, Block(values), preprocessing)
+        scores = ops.matmul(centered, components.mT)
+        if indices is not None:  # from the raw values, which keep the mean
+            directions = components if scale is None else components * scale
+            return ops.subtract_product(ops.cast(values, scores.dtype), scores, directions)
+        residuals = ops.subtract_product(centered, scores, components)
+        return residuals if scale is None else residuals * scale
+
+    return subtract_components
 
 
 def compute_squared_residuals(

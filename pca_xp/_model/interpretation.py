@@ -10,6 +10,7 @@ import numpy as np
 
 from pca_xp._backends.arrays import Array, Block, preprocess
 from pca_xp._backends.base import Backend
+from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import InvalidStateError
@@ -111,6 +112,29 @@ def compute_cos2(model: Model, source: Source) -> Array:
         return backend.matmul(centered, model.components.mT) ** 2 / xp.clip(squares, min=1.0)
 
     return map_rows(model, source, map_block, model.component_count, source.dtype)
+
+
+def compute_principal_angles(first: Model, second: Model) -> Array:
+    """Return the angles between two subspaces, ascending (Knyazev and Argentati 2002).
+
+    A cosine alone rounds to 1 below the root of eps, so each angle also uses its sine.
+    """
+    backend = first.backend if first.backend.supports_float64 else NUMPY_BACKEND
+    xp, dtype = backend.xp, backend.accumulation_dtype
+
+    def orthonormalize_components(model: Model) -> Array:
+        # The rounding of the components to float32 would otherwise count as an angle.
+        rows = backend.transfer_array(model.components, model.backend, dtype)
+        return backend.solve_cholesky_factor(rows @ rows.mT, rows)
+
+    with backend.enforce_full_precision():
+        models = sorted((first, second), key=lambda model: model.component_count)
+        smaller, larger = map(orthonormalize_components, models)
+        overlaps = smaller @ larger.mT
+        cosines = backend.call_linalg("svdvals", overlaps)
+        sines = backend.call_linalg("svdvals", smaller - overlaps @ larger)
+        angles = xp.atan2(xp.flip(sines, axis=-1), cosines)
+        return first.backend.transfer_array(angles, backend, first.dtype)
 
 
 def correlate_with_scores(

@@ -21,6 +21,7 @@ from pca_xp._core.report import FitReport
 from pca_xp._data.dispatch import attach_sample_weight, create_source
 from pca_xp._data.validation import validate_not_nested
 from pca_xp._estimator import pca as estimator
+from pca_xp._estimator.arguments import validate_component_indices
 from pca_xp._fit.pipeline import fit_source
 from pca_xp._fit.planner import create_options
 from pca_xp._fit.state import FitState, add_batch
@@ -266,6 +267,48 @@ class PCA(torch.nn.Module):
         """Return `x` minus its reconstruction from the components, in its own shape and units."""
         return self._map_samples(x, self.in_features, "residuals")
 
+    def remove_components(self, x: torch.Tensor, indices: Any) -> torch.Tensor:
+        """Return `x` without its variation along some components. The mean and the rest remain.
+
+        It is differentiable, and it can be compiled if `indices` are Python values.
+
+        Parameters
+        ----------
+        x : torch.Tensor
+            The input, with `in_features` along `dim`.
+        indices : int, sequence or array of int, or slice
+            The components to remove, counted from 0. Negative indices count from the end.
+
+        Returns
+        -------
+        torch.Tensor
+            A tensor with the shape and the units of `x`, whose scores are 0 for `indices` and
+            unchanged for all other components. Floating input keeps its dtype.
+
+        Raises
+        ------
+        ValueError
+            If the layer is not fitted, an index is not an integer in range, or `x` has another
+            length along `dim`.
+        """
+        indices = validate_component_indices(indices, self.n_components)
+        return self._map_samples(x, self.in_features, "residuals", indices)
+
+    @property
+    def components_(self) -> torch.Tensor:
+        """The principal axes as orthonormal rows: a copy of shape (n_components, in_features)."""
+        return self.to_estimator().components_
+
+    @property
+    def explained_variance_(self) -> torch.Tensor:
+        """The variance along each component, divided by n − 1: (n_components,)."""
+        return self.to_estimator().explained_variance_
+
+    @property
+    def explained_variance_ratio_(self) -> torch.Tensor:
+        """Each component's fraction of the total variance: (n_components,)."""
+        return self.to_estimator().explained_variance_ratio_
+
     @entry_point
     def to_linear(self) -> torch.nn.Linear:
         """Return the same map as a trainable `nn.Linear`, which acts on the last axis.
@@ -301,10 +344,12 @@ class PCA(torch.nn.Module):
 
     # Applying the fit
 
-    def _map_samples(self, x: torch.Tensor, length: int, name: MapName) -> torch.Tensor:
+    def _map_samples(
+        self, x: torch.Tensor, length: int, name: MapName, indices: list[int] | None = None
+    ) -> torch.Tensor:
         is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
         buffers, has_stream = self._buffers, self._stream is not None
-        buffer_map = BufferMap(name, buffers, self._whitening, self._options.standardize)
+        buffer_map = BufferMap(name, buffers, self._whitening, self._options.standardize, indices)
         is_ready = not (is_traced or has_stream) and self._validated_count is buffers["n_samples"]
         if is_ready and self.dim == -1 and (result := buffer_map.map_few_samples(x)) is not None:
             return result
@@ -504,6 +549,8 @@ class PCA(torch.nn.Module):
         return self
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("components_", "explained_variance_", "explained_variance_ratio_"):
+            self._validate_fitted()  # Python has discarded the AttributeError of the property
         # `get_model_state_dict` looks up an attribute for each key of the `state_dict`.
         is_stream_key = name.startswith("stream_") and STREAM_KEY_PATTERN.fullmatch(name)
         return None if is_stream_key else super().__getattr__(name)

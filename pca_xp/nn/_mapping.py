@@ -3,7 +3,6 @@
 The result depends on the buffers alone, because wrappers and checkpoints write into them.
 """
 
-import functools
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +14,7 @@ from pca_xp._backends.torch_autograd import is_plain_tensor
 from pca_xp._core.options import Whitening
 from pca_xp._data.dense import DenseSource
 from pca_xp._data.source import TransformVariants
-from pca_xp._model.diagnostics import subtract_reconstruction
+from pca_xp._model.diagnostics import create_subtraction
 from pca_xp._model.transforms import apply_to_few_rows, fold_mean_into_bias, select_optimizations
 from pca_xp.nn._buffers import TRANSFORM_KEYS, decode_buffers, divides_by_scale
 
@@ -32,6 +31,7 @@ class BufferMap(NamedTuple):
     buffers: Mapping[str, Any]
     whitening: Whitening
     is_standardized: bool
+    indices: list[int] | None = None  # of the only components that "residuals" subtracts
 
     def map_few_samples(self, x: Any) -> torch.Tensor | None:
         """Return the result for a small input that needs no conversion; otherwise None."""
@@ -68,9 +68,9 @@ class BufferMap(NamedTuple):
             if self.name != "residuals":
                 transform = _cast_transform(self._get_transform(), dtype)
                 return torch_tracing.trace_affine_transform(rows, transform)
-            preprocessing, components = self._get_projection(dtype)
-            residuals = subtract_reconstruction(torch_tracing.OPS, preprocessing, components, rows)
-            return residuals.reshape(rows.shape)
+            projection = self._get_projection(dtype)
+            subtract = create_subtraction(torch, torch_tracing.OPS, *projection, self.indices)
+            return subtract(rows).reshape(rows.shape)
 
         return torch_tracing.trace_at_full_precision(compute_result, rows, dtype)
 
@@ -81,7 +81,7 @@ class BufferMap(NamedTuple):
         if self._has_small_mean(source):  # then `mean_low` is negligible, and the scale is readable
             scale = None if (self.buffers["scale"] == 1).all() else preprocessing.scale
             preprocessing = Preprocessing(preprocessing.mean_high, scale=scale)
-        subtract = functools.partial(subtract_reconstruction, backend, preprocessing, components)
+        subtract = create_subtraction(torch, backend, preprocessing, components, self.indices)
         component_count, feature_count = components.shape
         return source.map_blocks(
             lambda rows: backend.cast(subtract(rows), result_dtype),
