@@ -43,7 +43,9 @@ def test_page_examples_run_and_links_resolve(page, tmp_path, monkeypatch, capsys
         assert (page.parent / target).exists(), target
 
 
-@pytest.mark.parametrize("module", ["pca_xp", "pca_xp._estimator.moments", "pca_xp.nn"])
+@pytest.mark.parametrize(
+    "module", ["pca_xp", "pca_xp._estimator.moments", "pca_xp._estimator.svd", "pca_xp.nn"]
+)
 def test_docstring_examples_run(module):
     failed, attempted = doctest.testmod(pytest.importorskip(module), optionflags=FLAGS)
     assert attempted

@@ -113,6 +113,18 @@ def test_dim_and_flattened_samples(torch_xp):
         assert_same_fit(pca, x[mask.ravel()])
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_encoder_that_converts_padded_batches_to_nested_tensors():
+    block = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, x = torch.nn.TransformerEncoder(block, 1).eval(), torch.tensor(X).reshape(60, 10, 8)
+    is_padding = torch.arange(10) >= 4 + torch.arange(60)[:, None] % 5
+    mask = ~is_padding & (torch.arange(10) > 0)
+    with ActivationCollector(model, "layers.0", 3, capture="input") as collector, torch.no_grad():
+        collector.set_mask(mask)
+        model(x, src_key_padding_mask=is_padding)
+    assert_same_fit(collector.compute_fits()["layers.0"], x[mask])
+
+
 HARD_INPUTS = {
     "large mean": lambda x: (x + 1e6).astype("f4"),
     "drifting mean": lambda x: (x + np.arange(len(x))[:, None] * 100).astype("f4"),

@@ -1,45 +1,38 @@
-"""Fit a PCA of every layer's activations, with padding and a restart. Requires `transformers`."""
+"""Fit every MLP of a language model, then ablate one component. Requires `transformers`."""
 
 import pydoc_data.topics
-from contextlib import ExitStack
 
 import torch
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pca_xp.nn
 
-MODEL_NAME = "sentence-transformers/all-MiniLM-L6-v2"
-tokenizer, model = AutoTokenizer.from_pretrained(MODEL_NAME), AutoModel.from_pretrained(MODEL_NAME)
+MODEL_NAME = "distilbert/distilgpt2"
+tokenizer = AutoTokenizer.from_pretrained(MODEL_NAME, pad_token="<|endoftext|>")
+model = AutoModelForCausalLM.from_pretrained(MODEL_NAME).requires_grad_(False)
 corpus = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
-sentences = sorted({s for s in corpus.split(". ") if 40 < len(s) < 200})[:1024]
+sentences = sorted({s for s in corpus.split(". ") if 40 < len(s) < 200})
+*batches, held_out = (
+    tokenizer(sentences[start::64], padding=True, return_tensors="pt") for start in range(9)
+)
+
+with pca_xp.nn.ActivationCollector(model, ["*.h.*.mlp"], n_components=32) as collector:
+    for batch in batches:
+        collector.set_mask(batch["attention_mask"])
+        model.transformer(**batch)
+fits = collector.compute_fits()
+for name, pca in fits.items():
+    print(f"{name}: {pca.explained_variance_ratio_.sum():.0%} of the variance", pca.n_samples_)
 
 
-def create_layers():
-    return torch.nn.ModuleList(pca_xp.nn.PCA(384, 32) for _ in model.encoder.layer)
+def compute_loss():
+    labels = held_out["input_ids"].masked_fill(held_out["attention_mask"] == 0, -100)
+    return float(model(**held_out, labels=labels).loss)
 
 
-@torch.no_grad()
-def collect_activations(layers, texts):
-    layer_by_block = dict(zip(model.encoder.layer, layers, strict=True))
-
-    def add_output(block, inputs, output):
-        layer_by_block[block].partial_fit(output, mask=batch["attention_mask"])
-
-    with ExitStack() as hooks:
-        for block in layer_by_block:
-            hooks.enter_context(block.register_forward_hook(add_output))
-        for start in range(0, len(texts), 64):
-            batch = tokenizer(texts[start : start + 64], padding=True, return_tensors="pt")
-            model(**batch)
-
-
-layers = create_layers()
-collect_activations(layers, sentences[:512])
-torch.save(layers.state_dict(), "checkpoint.pt")
-
-layers = create_layers()  # as after a restart
-layers.load_state_dict(torch.load("checkpoint.pt", weights_only=True))
-collect_activations(layers, sentences[512:])
-for index, layer in enumerate(layers):
-    pca = layer.finalize().to_estimator()
-    print(index, f"{pca.explained_variance_ratio_.sum():.0%} of the variance", pca.n_samples_)
+name = "transformer.h.0.mlp"
+with model.get_submodule(name).register_forward_hook(
+    lambda module, inputs, output: fits[name].remove_components(output, [0])
+):
+    ablated_loss = compute_loss()
+print(f"loss {compute_loss():.2f}; without the first component of {name}, {ablated_loss:.2f}")

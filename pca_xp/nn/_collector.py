@@ -17,7 +17,6 @@ from pca_xp._backends.registry import get_backend
 from pca_xp._core.entry import entry_point, get_lock, wrap_public_members
 from pca_xp._core.errors import InvalidStateError
 from pca_xp._data.statistics import SufficientStatistics
-from pca_xp._data.validation import validate_not_nested
 from pca_xp._estimator.pca import PCA, create_estimator
 from pca_xp._fit.planner import create_options, validate_stream_options
 from pca_xp._fit.state import FitState
@@ -267,7 +266,6 @@ class ActivationCollector:
                     f"Its {self._capture} has {kind}, but a floating tensor is required. Select "
                     "another module."
                 )
-            validate_not_nested(activation)
             stream, backend = self._streams[name], get_backend(activation)
             with backend.enforce_full_precision():
                 rows, mask = self._flatten_samples(activation.detach(), stream.feature_count)
@@ -283,7 +281,15 @@ class ActivationCollector:
         self, activation: torch.Tensor, feature_count: int | None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Return the activation as rows (n, d), and the mask as (n,)."""
-        shape, dim, mask = tuple(activation.shape), self._dim, self._mask
+        dim, mask = self._dim, self._mask
+        if activation.is_nested:  # as in nn.TransformerEncoder, which drops the trailing padding
+            if activation.ndim != 3 or dim not in (-1, 2):
+                raise ValueError("A nested tensor must have three axes, with the features last.")
+            sequences = activation.unbind()
+            if mask is not None and mask.ndim == 2 and len(mask) == len(sequences):
+                mask = torch.cat([row[: len(x)] for row, x in zip(mask, sequences, strict=True)])
+            activation, dim = torch.cat(sequences), -1
+        shape = tuple(activation.shape)
         if not -len(shape) <= dim < len(shape) or feature_count not in (None, shape[dim]):
             length = f", which had the length {feature_count} before" if feature_count else ""
             raise ValueError(

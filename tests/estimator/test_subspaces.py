@@ -1,5 +1,7 @@
 """Removing components from rows, and the principal angles between two fits."""
 
+import doctest
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -150,3 +152,11 @@ def test_angles_require_a_fit_of_the_same_features():
         pca.compute_principal_angles(PCA(2))
     with pytest.raises(TypeError, match=r"numpy\.ndarray"):
         pca.compute_principal_angles(pca.components_)
+
+
+@pytest.mark.parametrize("method", [PCA.remove_components, PCA.compute_principal_angles])
+def test_docstring_examples_run(method):
+    test = doctest.DocTestParser().get_doctest(method.__doc__, {"PCA": PCA}, "", None, 0)
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(test)
+    assert attempted
+    assert not failed
