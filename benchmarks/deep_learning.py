@@ -120,10 +120,10 @@ def benchmark_collector(batches, device):
         "float32 addmm_": functools.partial(collect_plainly, torch.float32),
         "float64 addmm_": functools.partial(collect_plainly, torch.float64),
     }
-    expected = collect_plainly(torch.float64)
+    results = {name: function() for name, function in functions.items()}
     print(f"{sum(int(mask.sum()) for mask, _ in batches):,} tokens, {len(modules)} modules")
     for name, seconds in measure_seconds(functions, device, 2).items():
-        error = max(map(compute_error_ratio, functions[name](), expected))
+        error = max(map(compute_error_ratio, results[name], results["float64 addmm_"]))
         print(f"{name}: {seconds * 1e3:.0f} ms, error/tolerance {error:.2f}")
 
 

@@ -2,7 +2,6 @@
 
 import pydoc_data.topics
 
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pca_xp.nn
