@@ -26,7 +26,7 @@ from pca_xp._data.statistics import SufficientStatistics, merge_statistics
 
 # The factors by which the diagonal may grow before the next test. A matrix that was stored without
 # a factor must pass again when it is loaded, so that test has no margin.
-_MERGED_GROWTH_FACTORS, _LOADED_GROWTH_FACTORS = (100.0, 2.0), (100.0, 0.9)
+_MERGED_GROWTH_FACTORS, _LOADED_GROWTH_FACTORS = (16.0, 2.0), (16.0, 0.9)
 
 
 def merge_without_loss(

@@ -75,6 +75,7 @@ class _Request(NamedTuple):
     is_stream: bool
     rounds_float32: bool  # whether the library is set to round the operands of float32 products
     step_factor: float  # of an iteration, relative to one on a decaying spectrum
+    has_slow_decay: bool  # expected of the spectrum
 
 
 def create_plan(
@@ -131,6 +132,8 @@ def _create_request(
         rounds_float32=traits.bits == 32
         and backend.get_product_dtype(backend.float32) != backend.float32,
         step_factor=_SPARSE_STEP_FACTORS[options.standardize] if traits.is_sparse else 1.0,
+        # A dense matrix that is not centered is typically one of weights, not of samples.
+        has_slow_decay=not (options.center or traits.is_sparse),
     )
 
 
@@ -311,6 +314,8 @@ def _create_strategy(request: _Request, solver: Solver, operand: Operand) -> Str
     element_count += 0 if operand == "data" else size**2
     byte_count = element_count * operator.bits / 8
     byte_count += model.batched_eigh_workspace_bytes if traits.batch_size > 1 else 0
+    factor = request.step_factor if solver.is_iterative else 1
+    factor *= solver.slow_decay_factor if request.has_slow_decay else 1
     return Strategy(
         solver=solver,
         operand=operand,
@@ -318,7 +323,7 @@ def _create_strategy(request: _Request, solver: Solver, operand: Operand) -> Str
         is_transposed=is_transposed,
         partition=None if traits.is_small else partition,
         operand_seconds=seconds,
-        solve_seconds=resources.seconds * (request.step_factor if solver.is_iterative else 1),
+        solve_seconds=resources.seconds * factor,
         byte_count=traits.batch_size * byte_count,
         eigh_size=resources.eigh_size,
     )

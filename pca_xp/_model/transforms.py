@@ -177,11 +177,15 @@ def transform_small_input(
 def apply_to_few_rows(backend: Backend, x: Array, transform: AffineTransform) -> Array | None:
     """Return the image of `x`, or None if it requires blocks, a cast or an error message."""
     mean, matrix, second_factor, bias, scale = transform
-    shape, (size, *other_sizes) = x.shape, matrix.shape
-    if second_factor is not None or scale is not None or len(other_sizes) > 1 or len(shape) < 2:
+    shape, matrix_shape = x.shape, matrix.shape
+    if second_factor is not None or scale is not None or len(matrix_shape) > 2 or len(shape) < 2:
         return None
-    max_count = max(backend.cost_model.max_small_input_elements, MAX_SMALL_INPUT_ELEMENTS)
-    is_small = math.prod(shape) * max(size, other_sizes[0]) <= max_count * size
+    size, count = matrix_shape
+    element_count = math.prod(shape) * (count / size if count > size else 1)
+    is_small = (
+        element_count <= MAX_SMALL_INPUT_ELEMENTS
+        or element_count <= backend.cost_model.max_small_input_elements
+    )
     if is_small and shape[-1] == size and x.dtype == matrix.dtype:
         return backend.transform_few_rows(x, mean, matrix, bias)
     return None

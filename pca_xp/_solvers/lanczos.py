@@ -40,6 +40,7 @@ class BlockLanczos(Solver):
 
     name = "randomized"
     is_iterative = True
+    slow_decay_factor = 1.7
 
     def __init__(self, *operands: Operand) -> None:
         self.operands = operands

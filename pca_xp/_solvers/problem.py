@@ -147,6 +147,7 @@ class Solver(abc.ABC):
     operands: tuple[Operand, ...]  # what it can work on; the planner chooses the cheapest
     is_iterative = False  # if so, it aborts at `problem.budget_seconds`, and another must follow it
     has_float64_vectors = False  # whether only its products with the data use float32
+    slow_decay_factor = 1.0  # of its time, if the eigenvalues fall more slowly than 1/i
     resolves_each_column = False  # to its own scale; it then never transposes the data
 
     @abc.abstractmethod

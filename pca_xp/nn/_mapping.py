@@ -111,16 +111,11 @@ class BufferMap(NamedTuple):
 
     def _get_transform(self) -> AffineTransform:
         buffers = self.buffers
-        mean_key, matrix_key, second_factor_key, bias_key = TRANSFORM_KEYS[self.name]
-        bits = 8 * buffers[matrix_key].itemsize
-        is_divided = self.name == "forward" and divides_by_scale(self.is_standardized, bits)
-        return AffineTransform(
-            mean=buffers.get(mean_key),
-            matrix=buffers[matrix_key],
-            second_factor=buffers.get(second_factor_key),
-            bias=buffers[bias_key],
-            scale=buffers["scale"] if is_divided else None,
-        )
+        mean_key, matrix_key, second_key, bias_key = TRANSFORM_KEYS[self.name]
+        mean, matrix, scale = buffers.get(mean_key), buffers[matrix_key], None
+        if self.is_standardized and mean_key and divides_by_scale(True, 8 * matrix.itemsize):
+            scale = buffers["scale"]
+        return AffineTransform(mean, matrix, buffers.get(second_key), buffers[bias_key], scale)
 
     def _get_projection(self, dtype: torch.dtype) -> tuple[Preprocessing, torch.Tensor]:
         keys = "shift", "offset", "scale", "components"
