@@ -261,7 +261,7 @@ class TorchBackend(TorchOps, Backend):
         result = torch.addmm(bias, x, matrix) if x.ndim == 2 else linear(x, matrix.mT, bias[0])
         if self.cost_model.read_seconds or type(result) is not torch.Tensor or is_wrapped(result):
             return result
-        values = (result.detach() if result.requires_grad else result).numpy()  # a view, since the values are in host memory
+        values = (result.detach() if result.requires_grad else result).numpy()  # not a copy
         return result if math.isfinite(np.vdot(values, values)) else None
 
     @use_product_dtype
