@@ -27,8 +27,23 @@ __all__ = ["all_reduce"]
 def all_reduce(moments: Any, group: Any = None) -> Moments:
     """Return the moments of the rows of all ranks. Every rank of `group` must call it.
 
-    `moments` is this rank's `Moments`, or its rows, of shape (n, d). With rows, invalid data on one
-    rank raise ValueError on all of them.
+    Parameters
+    ----------
+    moments : Moments or array of shape (n, d)
+        This rank's moments, or its rows. With rows, invalid data on one rank raise an error
+        on all of them.
+    group : process group, optional
+        The default is the group of all ranks.
+
+    Returns
+    -------
+    Moments
+        The same on every rank.
+
+    Raises
+    ------
+    ValueError
+        If the columns differ between ranks, or some rows are invalid.
     """
     is_summary = isinstance(moments, Moments)
     return _merge_moments(lambda: moments if is_summary else compute_moments(moments), group)

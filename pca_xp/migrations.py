@@ -26,8 +26,15 @@ _lock = threading.RLock()
 def load_pickle(path: PathLike, load: Callable[[IO[bytes]], Any] = pickle.load) -> Any:
     """Return the object in a pickle of any release, with every pca_xp object in it upgraded.
 
-    `load` reads the open file: pass `joblib.load` or a partial of `torch.load` for their files.
-    Like those functions, it runs code from the file, so use it only on files that you trust.
+    Like `pickle.load`, it runs code from the file, so use it only on files that you trust.
+
+    Parameters
+    ----------
+    path : str or path
+        The file.
+    load : callable, default `pickle.load`
+        The function that reads the open file, such as `joblib.load` or a partial of
+        `torch.load`.
     """
     with _lock, _provide_legacy_names(), Path(path).open("rb") as file:
         return load(file)

@@ -20,6 +20,11 @@ def find_code_blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
+def find_anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page_examples_run_and_links_resolve(page, tmp_path, monkeypatch, capsys):
     for package in OPTIONAL.split():
@@ -39,8 +44,17 @@ def test_page_examples_run_and_links_resolve(page, tmp_path, monkeypatch, capsys
             assert doctest.OutputChecker().check_output(
                 expected_output, capsys.readouterr().out, FLAGS
             )
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-        assert (page.parent / target).exists(), target
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in find_anchors(target), (path, anchor)
+
+
+def test_the_api_reference_has_the_current_docstrings():
+    for package in "torch", "matplotlib":
+        pytest.importorskip(package)
+    expected = runpy.run_path(ROOT / "docs" / "generate_api.py")["format_reference"]()
+    assert (ROOT / "docs" / "api.md").read_text("utf-8") == expected, "Run docs/generate_api.py"
 
 
 @pytest.mark.parametrize(

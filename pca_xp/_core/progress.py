@@ -17,9 +17,12 @@ def create_progress_bar(**options: Any) -> Any:
 
 @contextmanager
 def progress(**options: Any) -> Iterator[None]:
-    """Show a bar for each long pass over the data inside the `with` block.
+    """Show a bar for each long pass over the data inside a `with` block.
 
-    `options` go to `tqdm`. By default a bar appears after half a second and clears itself.
+    Parameters
+    ----------
+    **options
+        Arguments of `tqdm`. By default a bar appears after half a second, and clears itself.
     """
     token = _bar_options.set({"unit": "block", **options})
     try:

@@ -10,7 +10,26 @@ type Operand = Literal["covariance", "gram", "data"]
 
 
 class SolverAttempt(NamedTuple):
-    """One solver that a fit tried."""
+    """One solver that a fit tried.
+
+    Attributes
+    ----------
+    solver : str
+        A value of `svd_solver`, or "imputation".
+    operand : "covariance", "gram" or "data"
+        What the solver worked on: the formed XᵀX, the formed XXᵀ, or X itself.
+    outcome : str
+        "converged", "insufficient_precision", "budget_exceeded", "rank_deficient" or
+        "failed".
+    iteration_count : int
+        The number of products with the operand. It is 0 for a direct solver.
+    pass_count : int
+        The number of passes over the data. It is 0 if the matrix was already formed.
+    dtype, kernels : str
+        The dtype and the implementation of the products with the data.
+    message : str
+        The cause of any outcome other than "converged".
+    """
 
     solver: str  # a value of `svd_solver`
     operand: Operand  # the formed XᵀX, the formed XXᵀ, or X itself
@@ -24,10 +43,15 @@ class SolverAttempt(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class FitReport:
-    """Each solver that a fit tried, in order. It prints as a table.
+    """The record of how a fit was computed. It prints as a table.
 
-    `kernel_failures` gives the cause for each set of fast kernels that the portable kernels have
-    replaced on the device.
+    Attributes
+    ----------
+    attempts : tuple of SolverAttempt
+        Each solver that the fit tried, in order. It is empty for a model from `load`.
+    kernel_failures : tuple of str
+        The cause for each set of fast kernels that the portable kernels have replaced on the
+        device.
     """
 
     attempts: tuple[SolverAttempt, ...] = ()

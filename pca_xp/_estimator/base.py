@@ -59,11 +59,28 @@ class Estimator:
         return {name: p.default for name, p in inspect.signature(cls).parameters.items()}
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """Return the parameters, by name."""
+        """Return the parameters as a dictionary, by name.
+
+        Parameters
+        ----------
+        deep : ignored
+            No parameter is an estimator.
+        """
         return {name: getattr(self, name) for name in self._get_defaults()}
 
     def set_params(self, **params: Any) -> Self:
-        """Change parameters, which the next fit validates. An unknown name raises ValueError."""
+        """Change parameters, which the next fit validates, and return this estimator.
+
+        Parameters
+        ----------
+        **params
+            New values, by name.
+
+        Raises
+        ------
+        ValueError
+            If a name is not that of a parameter.
+        """
         if unknown := params.keys() - self._get_defaults().keys():
             raise ValueError(
                 f"Invalid parameter {min(unknown)!r} for {type(self).__name__}. "
@@ -73,7 +90,13 @@ class Estimator:
         return self
 
     def set_output(self, *, transform: str | None = None) -> Self:
-        """Return scores as a "pandas", "polars" or "pyarrow" table, or by "default" as an array."""
+        """Select the container of results, and return this estimator.
+
+        Parameters
+        ----------
+        transform : "default", "pandas", "polars", "pyarrow" or None
+            "default" returns arrays, and the others return data frames. None changes nothing.
+        """
         if transform is not None:
             if transform not in OUTPUT_FORMATS:
                 raise ValueError(
@@ -83,11 +106,30 @@ class Estimator:
         return self
 
     def set_fit_request(self, *, sample_weight: bool | str | None) -> Self:
-        """Tell scikit-learn's metadata routing whether, or by which name, `fit` gets weights."""
+        """Tell scikit-learn's metadata routing whether `fit` gets weights, and return this
+        estimator.
+
+        Parameters
+        ----------
+        sample_weight : bool, str or None
+            True passes them, and False does not. A string is the name under which the router
+            receives them. With None, weights raise an error.
+
+        Raises
+        ------
+        RuntimeError
+            If metadata routing is not enabled.
+        """
         return self._set_weight_request("fit", sample_weight)
 
     def set_partial_fit_request(self, *, sample_weight: bool | str | None) -> Self:
-        """The same as `set_fit_request`, for `partial_fit`."""
+        """Tell scikit-learn's metadata routing whether `partial_fit` gets weights.
+
+        Parameters
+        ----------
+        sample_weight : bool, str or None
+            As for `set_fit_request`.
+        """
         return self._set_weight_request("partial_fit", sample_weight)
 
     def get_metadata_routing(self) -> Any:

@@ -50,7 +50,24 @@ class IncrementalPCA(PCA):
     def partial_fit(
         self, X: Any, y: Any = None, check_input: bool = True, *, sample_weight: Any = None
     ) -> Self:
-        """Add a batch of shape (n, d). It is checked whatever `check_input` is."""
+        """Add a batch of rows, and return this estimator. It may also follow `fit`.
+
+        Parameters
+        ----------
+        X : array or data frame of shape (n, d)
+            The batch.
+        y : ignored
+            It exists for scikit-learn's pipelines.
+        check_input : ignored
+            The batch is always checked.
+        sample_weight : array of shape (n,), optional
+            How many times each row counts. The weights are nonnegative, and sum to more than 1.
+
+        Raises
+        ------
+        ValueError
+            If the batch is invalid.
+        """
         with get_lock(self):
             self.fit_state_ = self._add_batch(self._state, X, sample_weight)
         return self

@@ -17,26 +17,26 @@ _CLASSES = {"FactorAnalysis": FactorAnalysis, "FastICA": FastICA}
 
 @entry_point
 def load(path: PathLike, like: Array | None = None) -> Any:
-    """Read a model that `save` wrote.
+    """Read a model that its `save` method wrote.
 
     Parameters
     ----------
-    path : str or path-like
-        The safetensors file.
-    like : array or None, default None
-        The model gets the library and the device of this array. None is NumPy.
+    path : str or path
+        The file.
+    like : array, optional
+        An array in the library and on the device to load into. The default is NumPy.
 
     Returns
     -------
-    PCA, FactorAnalysis or FastICA
-        A fitted estimator of the kind that was saved.
+    estimator
+        A fitted estimator of the class that was saved, with the parameters of its fit.
 
     Raises
     ------
     OSError
         If the file cannot be read.
     ValueError
-        If the file is damaged, or has the format of a later release.
+        If the file is damaged, or a newer release wrote it.
     """
     state = read_model_file(path, NUMPY_BACKEND if like is None else get_backend(like))
     if state.estimator_name == "PCA":

@@ -79,7 +79,18 @@ class Moments:
             return statistics.backend.transfer_array(covariance, origin, dtype)
 
     def save(self, path: PathLike) -> None:
-        """Write one safetensors file for `load_moments`, atomically. Raises OSError."""
+        """Write one safetensors file, which `pca_xp.load_moments` reads.
+
+        Parameters
+        ----------
+        path : str or path
+            The file. It is replaced only once the new content is complete.
+
+        Raises
+        ------
+        OSError
+            If the file cannot be written.
+        """
         tensors = encode_stream(StatisticsAccumulator(None, self.statistics))
         write_tensor_file(path, _FORMAT, tensors, self.feature_names, {})
 
@@ -127,10 +138,26 @@ class Moments:
 
 @entry_point
 def moments(x: Any, sample_weight: Any = None) -> Moments:
-    """Return the count, mean and covariance of the rows of `x`, as a summary that can be merged.
+    """Return the count, mean and covariance of some rows, as a summary that can be merged.
 
-    `x` has the shape (n, d) and any real dtype; `sample_weight` has the shape (n,). Raises
-    ValueError for invalid or non-finite input, and MemoryError if d × d matrices cannot fit.
+    Parameters
+    ----------
+    x : array or data frame of shape (n, d)
+        The rows, in any real dtype.
+    sample_weight : array of shape (n,), optional
+        How many times each row counts. The weights are nonnegative, and sum to more than 1.
+
+    Returns
+    -------
+    Moments
+        `a + b` and `sum` merge them, and `PCA.fit` accepts the result.
+
+    Raises
+    ------
+    ValueError
+        If `x` is invalid, or has a value that is not finite.
+    MemoryError
+        If a few d × d matrices exceed the memory of the device.
 
     Examples
     --------
@@ -151,9 +178,26 @@ def moments(x: Any, sample_weight: Any = None) -> Moments:
 
 @entry_point
 def load_moments(path: PathLike, like: Array | None = None) -> Moments:
-    """Read what `Moments.save` wrote, into NumPy or the library and device of `like`.
+    """Read what `Moments.save` wrote.
 
-    Raises OSError if the file cannot be read, and ValueError if it is damaged or too new.
+    Parameters
+    ----------
+    path : str or path
+        The file.
+    like : array, optional
+        An array in the library and on the device to load into. The default is NumPy.
+
+    Returns
+    -------
+    Moments
+        They can be added to others, or fitted.
+
+    Raises
+    ------
+    OSError
+        If the file cannot be read.
+    ValueError
+        If the file is damaged, or a newer release wrote it.
     """
 
     def decode_contents(tensors: Tensors, names: FeatureNames, _: Any) -> Moments:

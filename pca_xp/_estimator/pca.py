@@ -76,43 +76,54 @@ class _IncrementalFitMethod:
 class PCA(LinearReduction):
     """Principal component analysis, exact, in the library and on the device of the data.
 
-    float64 and 32- or 64-bit integers are fitted in float64, and other real dtypes in float32.
-    A method raises ValueError for invalid parameters or data, and then changes nothing. Before a
-    fit, it raises an error that is both a ValueError and an AttributeError.
+    Below, n is the number of rows, d of features and k of components. float64 data and 32- or
+    64-bit integers are fitted in float64, and other real dtypes in float32. The fitted arrays have
+    the library, device and dtype of the fit, and a batched fit adds leading axes. Each is a copy or
+    read-only, so editing it cannot change the model.
 
-    The fitted arrays have the library, device and dtype of the fit, and a batched fit adds leading
-    axes. Each read returns a new or read-only array, so that editing it cannot change the model.
+    A method that raises an error leaves the estimator unchanged. Before a fit, a method that needs
+    one raises an error that is both a ValueError and an AttributeError. An estimator that is fitted
+    after JAX was imported is a pytree, so `transform` works under `jit`, `vmap` and `grad`.
 
     Parameters
     ----------
     n_components : int, float, "mle", "parallel" or None, default None
-        A count; a variance ratio in (0, 1) to exceed; Minka's estimate; Horn's; or min(n, d).
+        - An int keeps that many components.
+        - A float in (0, 1) keeps the fewest components that explain more than this fraction
+          of the variance.
+        - "mle" keeps the most likely number under probabilistic PCA (Minka 2000), and
+          requires n >= d.
+        - "parallel" keeps the components that are larger than those of uncorrelated columns
+          (Horn 1965).
+        - None keeps min(n, d).
     center : bool, default True
-        False gives the truncated SVD of the uncentered data.
+        Subtract the mean of each column. False gives the truncated SVD of the data.
     standardize : bool, default False
         Divide each column by its sample standard deviation. A constant column stays at zero.
     whiten : bool or "zca", default False
-        True gives scores of unit variance; "zca" rotates those back into feature space.
+        True gives scores of unit variance. "zca" rotates those back into feature space.
     whiten_eps : float, default 0.0
-        Added to each variance before whitening.
+        A number that is added to each variance before whitening.
     batched : bool, default False
-        Fit an independent PCA for each leading index of `(..., n, d)`.
+        Fit an independent PCA for each leading index of an array of shape (..., n, d).
     missing : "error" or "impute", default "error"
         "impute" estimates NaN, masked cells and nulls by regularized iterative PCA.
     svd_solver : str, default "auto"
         The solver to try first: "covariance_eigh", "gram_eigh", "subspace_iteration",
-        "randomized" (block Lanczos) or "full". Each keeps the accuracy guarantee. "arpack" is
-        "auto" with a preference for a direct solver on small data.
+        "randomized" or "full". Each keeps the accuracy guarantee. "randomized" is block
+        Lanczos, not a randomized SVD. A stream cannot request it, but "auto" may run it on
+        the covariance. "arpack" is "auto" with a preference for a direct solver on small
+        data.
     tol : float, default 0.0
         A relative error of the singular values at which an iterative solver may stop early.
     random_state : int, NumPy generator or None, default None
-        Seeds the iterative solvers. None is a fixed seed.
+        The seed of the iterative solvers. None is a fixed seed.
     device : str or None, default None
-        The device that computes, such as "cuda" or "cuda:1", through PyTorch or CuPy. Data move
-        there a block at a time, and results return to their library and device. None computes where
-        the data are. It is not saved in a model file.
+        The device that computes, such as "cuda" or "cuda:1", through PyTorch or CuPy. The
+        data move there a block at a time, and the results return to their own library and
+        device. None computes where the data are. It is not saved in a model file.
     copy, iterated_power, n_oversamples, power_iteration_normalizer
-        Validated as in scikit-learn. They have no effect.
+        They are validated as in scikit-learn, and have no effect.
 
     Examples
     --------
@@ -164,19 +175,44 @@ class PCA(LinearReduction):
 
     @_IncrementalFitMethod
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Add a batch of shape (n, d). The result is that of one `fit`, computed on first use.
+        """Add a batch of rows, and return this estimator.
 
-        Several threads may call it at once.
+        The result is that of one `fit` of all batches, and is computed on first use. Several
+        threads may call this method at once.
+
+        Parameters
+        ----------
+        X : array or data frame of shape (n, d)
+            The batch. It may have any number of rows.
+        y : ignored
+            It exists for scikit-learn's pipelines.
+        sample_weight : array of shape (n,), optional
+            How many times each row counts. The weights are nonnegative, and sum to more than 1.
+
+        Raises
+        ------
+        ValueError
+            If the batch is invalid, or the estimator comes from `fit` of an array.
         """
         with get_lock(self):
             self.fit_state_ = self._add_batch(self._state, X, sample_weight)
         return self
 
     def truncate_components(self, n_components: int | float) -> Self:
-        """Return a new estimator, with the leading components for this count or variance ratio.
+        """Return a new estimator with only the leading components, without reading any data.
 
-        It reads no data, so it keeps any imputation and cannot continue a stream. Raises ValueError
-        if the result would need more components than this fit has.
+        It equals a fit with fewer components, except that missing values are not imputed again. It
+        cannot continue a stream.
+
+        Parameters
+        ----------
+        n_components : int or float
+            A count, or a fraction of the variance to exceed.
+
+        Raises
+        ------
+        ValueError
+            If that requires more components than this fit has.
         """
         state = self.fit_state_
         count = select_truncated_count(state.get_model(), validate_n_components(n_components))
@@ -194,7 +230,23 @@ class PCA(LinearReduction):
     # Applying the fit to rows. Finite input that overflows the result's dtype raises ValueError.
 
     def compute_residuals(self, X: Any) -> Any:
-        """Return `X` minus its reconstruction from the components, in its own units: (..., d)."""
+        """Return the rows minus their reconstruction from the components and the mean.
+
+        Parameters
+        ----------
+        X : array or data frame of shape (..., n, d)
+            Rows with the columns of the fit, in any array library.
+
+        Returns
+        -------
+        array of shape (..., n, d)
+            In the units of the data.
+
+        Raises
+        ------
+        ValueError
+            If the columns differ from those of the fit, or a result overflows its dtype.
+        """
         mapper = self._create_mapper()
         return mapper.format_rows(mapper.map_rows(diagnostics.compute_residuals, X), X)
 
@@ -232,9 +284,22 @@ class PCA(LinearReduction):
         return mapper.format_rows(mapper.map_rows(remove, X), X)
 
     def impute_missing(self, X: Any) -> Any:
-        """Return a copy of `X` with only its missing entries replaced: (..., d).
+        """Return a copy of the rows with only their missing entries replaced.
 
-        Raises ValueError unless the fit had `missing="impute"`, and for sparse `X`.
+        Parameters
+        ----------
+        X : array or data frame of shape (..., n, d)
+            Dense rows in which NaN, masked cells or nulls mark the missing entries.
+
+        Returns
+        -------
+        array of shape (..., n, d)
+            The completed rows.
+
+        Raises
+        ------
+        ValueError
+            If the fit did not have `missing="impute"`, or `X` is sparse.
         """
         mapper = self._create_mapper()
         if not mapper.state.is_imputing:
@@ -242,15 +307,63 @@ class PCA(LinearReduction):
         return mapper.format_rows(mapper.map_rows(copy_rows, X), X)
 
     def hotelling_t2(self, X: Any) -> Array:
-        """Return each row's squared Mahalanobis distance within the components: (...,)."""
+        """Return each row's squared Mahalanobis distance from the mean, within the components.
+
+        Parameters
+        ----------
+        X : array or data frame of shape (..., n, d)
+            Rows with the columns of the fit, in any array library.
+
+        Returns
+        -------
+        array of shape (..., n)
+            It is large for a row that lies far out along the components.
+
+        Raises
+        ------
+        ValueError
+            If the columns differ from those of the fit, or a result overflows its dtype.
+        """
         return self._create_mapper().map_rows(diagnostics.compute_hotelling_t2, X)
 
     def reconstruction_error(self, X: Any) -> Array:
-        """Return each row's squared distance from the components, after scaling: (...,)."""
+        """Return each row's squared distance from the subspace of the components.
+
+        Parameters
+        ----------
+        X : array or data frame of shape (..., n, d)
+            Rows with the columns of the fit, in any array library.
+
+        Returns
+        -------
+        array of shape (..., n)
+            In standardized units if `standardize=True`.
+
+        Raises
+        ------
+        ValueError
+            If the columns differ from those of the fit, or a result overflows its dtype.
+        """
         return self._create_mapper().map_rows(diagnostics.compute_reconstruction_error, X)
 
     def compute_cos2(self, X: Any) -> Any:
-        """Return the fraction of each row's squared length on each component: (..., k)."""
+        """Return the fraction of each centered row's squared length that lies on each component.
+
+        Parameters
+        ----------
+        X : array or data frame of shape (..., n, d)
+            Rows with the columns of the fit, in any array library.
+
+        Returns
+        -------
+        array of shape (..., n, k)
+            It is 0 for a row at the mean.
+
+        Raises
+        ------
+        ValueError
+            If the columns differ from those of the fit, or a result overflows its dtype.
+        """
         mapper = self._create_mapper()
         values = mapper.map_rows(interpretation.compute_cos2, X)
         return mapper.format_output(values, lambda: format_component_names(values.shape[-1]), X)
@@ -258,35 +371,103 @@ class PCA(LinearReduction):
     # Probabilistic PCA
 
     def score_samples(self, X: Any) -> Array:
-        """Return the log-likelihood of each row under probabilistic PCA: (...,).
+        """Return the log-likelihood of each row under probabilistic PCA.
 
-        Raises ValueError if the model's covariance is singular.
+        Parameters
+        ----------
+        X : array or data frame of shape (..., n, d)
+            Rows with the columns of the fit, in any array library.
+
+        Returns
+        -------
+        array of shape (..., n)
+            The natural logarithm of the Gaussian density.
+
+        Raises
+        ------
+        ValueError
+            If the model's covariance is singular.
         """
         return self._create_mapper().map_rows(diagnostics.compute_log_likelihood, X)
 
     def score(self, X: Any, y: Any = None) -> Any:
-        """Return the mean of `score_samples(X)` as a float; for a batched fit, as an array."""
+        """Return the mean of `score_samples(X)`.
+
+        Parameters
+        ----------
+        X : array or data frame of shape (..., n, d)
+            Rows with the columns of the fit, in any array library.
+        y : ignored
+            It exists for scikit-learn's pipelines.
+
+        Returns
+        -------
+        float
+            For a batched fit, or for input with a derivative, it is an array.
+        """
         is_batched = bool(self._model.batch_shape)
         return diagnostics.compute_mean_score(self.score_samples(X), is_batched=is_batched)
 
     def get_covariance(self) -> Array:
-        """Return the covariance of probabilistic PCA, in the units of the data: (d, d)."""
+        """Return the covariance of probabilistic PCA.
+
+        Returns
+        -------
+        array of shape (d, d)
+            In the units of the data.
+
+        Raises
+        ------
+        MemoryError
+            If the matrix exceeds the memory of the device.
+        """
         return diagnostics.compute_covariance(self._model)
 
     def get_precision(self) -> Array:
-        """Return the inverse of `get_covariance()`. Raises ValueError if that is singular."""
+        """Return the inverse of `get_covariance()`.
+
+        Returns
+        -------
+        array of shape (d, d)
+            In the reciprocal units of the covariance.
+
+        Raises
+        ------
+        ValueError
+            If the covariance is singular.
+        """
         return diagnostics.compute_precision(self._model)
 
     # Interpreting the fit
 
     def summary(self) -> Summary:
-        """Return a table of each component's variance. Raises ValueError for a batched fit."""
+        """Return a table of each component's variance.
+
+        Returns
+        -------
+        Summary
+            It prints as a table. Its attributes `standard_deviation`, `share` and
+            `cumulative_share` are float64 NumPy arrays of shape (k,).
+
+        Raises
+        ------
+        ValueError
+            If the fit is batched.
+        """
         return create_summary(self._model)
 
     def create_feature_table(self, kind: str = "loadings") -> Any:
-        """Return the "loadings", "correlations" or "contributions" with a row for each feature.
+        """Return a data frame with a row for each feature and a column for each component.
 
-        The data frame is of the library of `set_output`, and by default of pandas.
+        Parameters
+        ----------
+        kind : "loadings", "correlations" or "contributions", default "loadings"
+            The attribute to tabulate.
+
+        Returns
+        -------
+        data frame of shape (d, k)
+            In the library of `set_output`, and by default in pandas.
         """
         mapper = self._create_unbatched_mapper("create_feature_table")
         if not (isinstance(kind, str) and kind in _TABLE_KINDS):
@@ -297,20 +478,51 @@ class PCA(LinearReduction):
     def rotate_components(
         self, method: str = "varimax", *, normalize: bool = True
     ) -> RotatedComponents:
-        """Return the "varimax" or "promax" rotation of the loadings. This PCA does not change.
+        """Return a rotation of the loadings that is easier to interpret. The PCA does not change.
 
-        `normalize` is Kaiser's: each feature then has the same weight in the varimax criterion.
-        Raises ValueError if the fit is batched, or has a component of zero variance.
+        Parameters
+        ----------
+        method : "varimax" or "promax", default "varimax"
+            Varimax keeps the scores uncorrelated, and promax lets them correlate.
+        normalize : bool, default True
+            Give each feature the same weight in the varimax criterion (Kaiser's normalization).
+
+        Returns
+        -------
+        RotatedComponents
+            The rotated loadings, and the map to rotated scores.
+
+        Raises
+        ------
+        ValueError
+            If the fit is batched or has a component of zero variance, or if promax gives nearly
+            dependent components.
         """
         mapper = self._create_unbatched_mapper("rotate_components")
         return RotatedComponents(mapper, method, normalize=normalize)
 
     def correlate_features(self, X: Any, other: Any, *, sample_weight: Any = None) -> Any:
-        """Return the correlations (m, k) of the columns of `other` with the scores of `X`.
+        """Return the correlations of supplementary columns with the scores of `X`.
 
-        `other` has the shape (n, m) or (n,), and the rows of `X` in the same order. After
-        `missing="impute"`, each of its columns is correlated over its observed rows. After a
-        weighted fit, `sample_weight` is required.
+        Parameters
+        ----------
+        X : array or data frame of shape (n, d)
+            Rows with the columns of the fit.
+        other : array or data frame of shape (n, m) or (n,)
+            Further columns of the same rows, in the same order. After `missing="impute"`, each is
+            correlated over its observed rows.
+        sample_weight : array of shape (n,), optional
+            How many times each row counts. It is required after a weighted fit.
+
+        Returns
+        -------
+        array of shape (m, k)
+            It is 0 where a column or a score is constant.
+
+        Raises
+        ------
+        ValueError
+            If the rows of `X` and `other` differ, or the fit is batched.
         """
         mapper = self._create_unbatched_mapper("correlate_features")
         _validate_weights_given(mapper.state, sample_weight, "correlate_features")
@@ -377,11 +589,27 @@ class PCA(LinearReduction):
     def compute_outlier_limits(
         self, X: Any, alpha: float = 0.05, *, sample_weight: Any = None
     ) -> OutlierLimits:
-        """Return the `hotelling_t2` and `reconstruction_error` that `alpha` of the rows exceed.
+        """Return the `hotelling_t2` and `reconstruction_error` that a fraction of rows exceeds.
 
-        The limits assume Gaussian data. `X`, (n, d), is the training data, parts of which are
-        fitted again to find the limits for new rows, or else typical held-out rows. After a
-        weighted fit, `sample_weight` is required.
+        Parameters
+        ----------
+        X : array or data frame of shape (n, d)
+            The training data, parts of which are fitted again to find the limits for new rows.
+            Typical held-out rows serve too.
+        alpha : float, default 0.05
+            The fraction of Gaussian rows that exceeds each limit.
+        sample_weight : array of shape (n,), optional
+            How many times each row counts. It is required after a weighted fit.
+
+        Returns
+        -------
+        OutlierLimits
+            One pair of limits for new rows, and one for the training rows.
+
+        Raises
+        ------
+        ValueError
+            If the fit is batched, or has fewer than 3 rows.
         """
         mapper = self._create_unbatched_mapper("compute_outlier_limits")
         if not (isinstance(alpha, numbers.Real) and 0 < float(alpha) < 1):
@@ -404,19 +632,23 @@ class PCA(LinearReduction):
 
     @property
     def components_(self) -> Array:
-        """The principal axes, as orthonormal rows: (k, d)."""
+        """The principal axes, as orthonormal rows: (k, d).
+
+        The largest loading of each is positive. If several tie, the first of them is.
+        """
         return self._compute_array(lambda model: model.backend.expose_array(model.components))
 
     @property
     def singular_values_(self) -> Array:
-        """The singular values of the centered and scaled data, descending: (k,)."""
+        """The singular values of the centered and scaled data, in descending order: (k,)."""
         return self._compute_array(lambda model: _copy_row(model, model.singular_values))
 
     @property
     def explained_variance_(self) -> Array:
-        """The variance along each component, divided by n − 1: (k,).
+        """The variance along each component, with the divisor n − 1: (k,).
 
-        It is float64 if float32 cannot represent it. Raises ValueError if float64 cannot either.
+        It is float64 if float32 cannot represent it. Reading it raises ValueError if float64 cannot
+        either.
         """
         return self._compute_array(
             lambda model: promote_variance_dtype(model).standard_deviations[..., 0, :] ** 2
@@ -481,10 +713,22 @@ class PCA(LinearReduction):
     # Storing the fit, and scikit-learn's protocol
 
     def save(self, path: PathLike, *, resumable: bool = False) -> None:
-        """Write the fit and its parameters to one safetensors file, atomically. Raises OSError.
+        """Write the fit and its parameters to one safetensors file, which `pca_xp.load` reads.
 
-        With `resumable=True` the file holds the statistics of a stream instead of its result, so
-        that `partial_fit` continues after `load`. That raises ValueError after `fit` of an array.
+        Parameters
+        ----------
+        path : str or path
+            The file. It is replaced only once the new content is complete.
+        resumable : bool, default False
+            Write the d × d statistics of a stream instead of its result, so that `partial_fit`
+            continues after `load`.
+
+        Raises
+        ------
+        OSError
+            If the file cannot be written.
+        ValueError
+            If `resumable=True` follows `fit` of an array.
         """
         state = self.fit_state_
         if resumable and state.accumulator is None:

@@ -219,7 +219,18 @@ class LinearReduction(Estimator):
         write_model_file(path, self.fit_state_)
 
     def get_feature_names_out(self, input_features: Any = None) -> HostArray:
-        """Return the names of the scores' columns, such as pca0, or the input's with ZCA."""
+        """Return the names of the columns of the scores.
+
+        Parameters
+        ----------
+        input_features : sequence of d str, optional
+            The names of the input columns, which must match those of the fit.
+
+        Returns
+        -------
+        NumPy array of str
+            pca0, pca1 and so on for a PCA. With `whiten="zca"`, the names of the input columns.
+        """
         state = self.fit_state_
         if input_features is not None:
             if are_string_names(state.feature_names):

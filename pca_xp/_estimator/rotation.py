@@ -100,9 +100,18 @@ class RotatedComponents:
         return self._upload_array(compute_score_correlations(self._matrix))
 
     def transform(self, X: Any) -> Any:
-        """Return scores of unit variance: (..., d) gives (..., k).
+        """Return the rotated scores, which have unit variance.
 
-        Their product with `loadings_.T` is the reconstruction of the centered and scaled rows.
+        Parameters
+        ----------
+        X : array or data frame of shape (..., n, d)
+            Rows with the columns of the fit, in any array library.
+
+        Returns
+        -------
+        array of shape (..., n, k)
+            Their product with `loadings_.T` is the reconstruction of the centered and scaled
+            rows.
         """
         scores = self._mapper.map_rows(self._transform_rows, X)
         names = format_component_names(len(self._matrix), _PREFIX)

@@ -35,7 +35,20 @@ _MAX_TRAINING_MISMATCH = 0.01  # of the sums that identify the training data
 
 @dataclass(frozen=True)
 class OutlierLimits:
-    """The limits of the `PCA` methods of the same names. A row above a limit is an outlier."""
+    """The limits that `PCA.compute_outlier_limits` returns. A row above a limit is an outlier.
+
+    Attributes
+    ----------
+    hotelling_t2, reconstruction_error : float
+        The limits for new rows, of the `PCA` methods of the same names.
+    training_hotelling_t2, training_reconstruction_error : float
+        The limits for the rows of the fit.
+    method : "moments" or "rounding"
+        "rounding" means that the components reproduce the training data. The limits of the
+        error are then above any rounding error.
+    is_training_data : bool
+        Whether the limits were computed from the rows of the fit.
+    """
 
     hotelling_t2: float  # for new rows, like `reconstruction_error`
     reconstruction_error: float

@@ -65,9 +65,24 @@ from pca_xp.nn._mapping import BufferMap, MapName
 class PCA(torch.nn.Module):
     """A fixed, differentiable PCA layer whose fit is part of `state_dict`.
 
-    It maps the axis `dim`, of length `in_features`, to `n_components` scores; every other axis
-    counts as samples. `options` are parameters of `pca_xp.PCA`. The buffers are float32, or float64
-    after a fit of float64 data. Invalid input raises ValueError or TypeError and changes nothing.
+    It maps the axis `dim` of a tensor to scores, and every other axis counts as samples. Invalid
+    input raises ValueError or TypeError, and changes nothing. `fit_report_` describes the last fit.
+
+    Parameters
+    ----------
+    in_features : int
+        The length of the axis `dim`.
+    n_components : int or None
+        The number of scores. None keeps `in_features`.
+    whiten, standardize
+        As for `pca_xp.PCA`.
+    dim : int, default -1
+        The axis of the features.
+    device, dtype
+        Those of the buffers. They are at least float32, and become float64 in a fit of
+        float64 data.
+    **options
+        Further parameters of `pca_xp.PCA`.
 
     Examples
     --------
@@ -130,7 +145,20 @@ class PCA(torch.nn.Module):
     @classmethod
     @entry_point
     def from_estimator(cls, pca: estimator.PCA, *, dim: int = -1) -> Self:
-        """Return a layer with the fit and the parameters of a fitted `pca_xp.PCA`."""
+        """Return a layer with a copy of the fit and the parameters of an estimator.
+
+        Parameters
+        ----------
+        pca : pca_xp.PCA
+            A fitted estimator of any array library.
+        dim : int, default -1
+            The axis of the features.
+
+        Raises
+        ------
+        ValueError
+            If `pca` is batched or not fitted.
+        """
         pca.fit_state_.validate_pca()
         model = pca.fit_state_.get_model()
         overrides: dict[str, Any] = {
@@ -160,7 +188,18 @@ class PCA(torch.nn.Module):
 
     @entry_point
     def truncate_components(self, n_components: int | float) -> Self:
-        """Return a new layer with this count or variance ratio, without reading any data."""
+        """Return a new layer with only the leading components, without reading any data.
+
+        Parameters
+        ----------
+        n_components : int or float
+            A count, or a fraction of the variance to exceed.
+
+        Raises
+        ------
+        ValueError
+            If that requires more components than this layer has.
+        """
         truncated = self.to_estimator().truncate_components(n_components)
         return self.from_estimator(truncated, dim=self.dim)
 
@@ -175,11 +214,30 @@ class PCA(torch.nn.Module):
         progress: bool = False,
         process_group: Any = None,
     ) -> Self:
-        """Fit a tensor, or batches in one pass. Of a tuple or list, the first item is the batch.
+        """Fit a tensor, or an iterable of batches in one pass, and return this layer.
 
-        `mask` and `sample_weight` are as in `partial_fit`. For batches, `extract(batch)` returns a
-        tensor, `(tensor, mask)` or `(tensor, mask, sample_weight)`; it runs without gradients. With
-        a `process_group`, every rank gets the fit of the rows of all ranks.
+        Parameters
+        ----------
+        data : tensor or iterable
+            The samples. Of a batch that is a tuple or a list, the first item is used.
+        extract : callable, optional
+            A function of each batch that returns a tensor, `(tensor, mask)` or `(tensor, mask,
+            sample_weight)`. It runs without gradients.
+        mask : tensor, optional
+            Boolean, or 0 and 1, in the shape of the input without the axis `dim`. A sample whose
+            mask is 0 is skipped, and may hold anything.
+        sample_weight : tensor, optional
+            How many times each sample counts. It has the shape of the input without the axis
+            `dim`.
+        progress : bool, default False
+            Show a progress bar.
+        process_group : process group, optional
+            Every rank of it must call `fit`, and gets the fit of the samples of all ranks.
+
+        Raises
+        ------
+        ValueError
+            If the samples are invalid, or `mask` or `sample_weight` accompanies an iterable.
         """
         process_group = None if _is_local(process_group) else process_group
         is_tensor, whole = (
@@ -207,11 +265,26 @@ class PCA(torch.nn.Module):
 
     @entry_point
     def partial_fit(self, batch: Any, *, mask: Any = None, sample_weight: Any = None) -> None:
-        """Add a batch. Nothing is decomposed until `finalize`. Several threads may call it.
+        """Add a batch. Nothing is decomposed until a result is needed.
 
-        `mask` (boolean or 0/1) and `sample_weight` have the shape of the batch without `dim`. A
-        sample whose mask is 0 may hold anything. It returns None, because the result of a forward
-        hook replaces its module's output.
+        It returns None, because the result of a forward hook would replace the output of its
+        module. Several threads may call it at once.
+
+        Parameters
+        ----------
+        batch : tensor
+            The samples, with `in_features` along `dim`.
+        mask : tensor, optional
+            Boolean, or 0 and 1, in the shape of the input without the axis `dim`. A sample whose
+            mask is 0 is skipped, and may hold anything.
+        sample_weight : tensor, optional
+            How many times each sample counts. It has the shape of the input without the axis
+            `dim`.
+
+        Raises
+        ------
+        ValueError
+            If the batch is invalid, or the layer has a fit without its statistics.
         """
         with get_lock(self):
             if self._stream is None and self._has_fit():
@@ -224,11 +297,21 @@ class PCA(torch.nn.Module):
 
     @entry_point
     def finalize(self, *, process_group: Any = None, keep_statistics: bool = False) -> Self:
-        """Decompose what `partial_fit` has accumulated, and drop it unless `keep_statistics`.
+        """Decompose what `partial_fit` has accumulated, and return this layer.
 
-        With a `process_group`, which every rank must pass, each gets the fit of all ranks' rows.
-        The statistics that a rank keeps are then its own. Where several ranks exist, it is
-        required: "local" fits the rows of this rank alone.
+        Parameters
+        ----------
+        process_group : process group or "local", optional
+            Every rank of a group must call `finalize`, and gets the fit of the samples of all
+            ranks. "local" fits those of this rank alone. With several ranks, one of the two is
+            required.
+        keep_statistics : bool, default False
+            Keep this rank's d × d statistics, so that `partial_fit` can continue.
+
+        Raises
+        ------
+        ValueError
+            If there are too few samples, or several ranks and no `process_group`.
         """
         with get_lock(self):
             if _is_local(process_group):
@@ -256,15 +339,48 @@ class PCA(torch.nn.Module):
             self.fit_report_ = FitReport()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """Return `out_features` scores along `dim`. Floating input keeps its dtype."""
+        """Return the scores.
+
+        Parameters
+        ----------
+        x : tensor
+            Real values, with `in_features` along `dim`.
+
+        Returns
+        -------
+        tensor
+            It has `out_features` along `dim`. Floating input keeps its dtype.
+        """
         return self._map_samples(x, self.in_features, "forward")
 
     def inverse(self, scores: torch.Tensor) -> torch.Tensor:
-        """Return the input that has these scores, with `in_features` along `dim`."""
+        """Return the input that has these scores.
+
+        Parameters
+        ----------
+        scores : tensor
+            Scores, with `out_features` along `dim`.
+
+        Returns
+        -------
+        tensor
+            It has `in_features` along `dim`. Floating input keeps its dtype.
+        """
         return self._map_samples(scores, self.out_features, "inverse")
 
     def compute_residuals(self, x: torch.Tensor) -> torch.Tensor:
-        """Return `x` minus its reconstruction from the components, in its own shape and units."""
+        """Return the input minus its reconstruction from the components and the mean.
+
+        Parameters
+        ----------
+        x : tensor
+            Real values, with `in_features` along `dim`.
+
+        Returns
+        -------
+        tensor
+            In the shape and the units of `x`.
+        """
         return self._map_samples(x, self.in_features, "residuals")
 
     def remove_components(self, x: torch.Tensor, indices: Any) -> torch.Tensor:
@@ -685,7 +801,11 @@ def _is_local(process_group: Any) -> bool:
 
 
 class Float64Linear(torch.nn.Linear):
-    """An `nn.Linear` with float64 parameters, which returns the dtype of its input."""
+    """An `nn.Linear` with float64 parameters, which returns the dtype of its input.
+
+    `PCA.to_linear` returns one where float32 is too inexact. It has the arguments of `nn.Linear`.
+    """
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Return the affine map of `input`, (..., in_features), computed in float64."""
         return super().forward(input.to(self.weight.dtype)).to(input.dtype)

@@ -1,7 +1,6 @@
 """Plots of a fitted `PCA`, which must not be batched.
 
-Each function draws on `ax`, or on a new figure, and returns the Matplotlib axes. Below, d is the
-number of features and k the number of components.
+Each function draws on `ax`, or on a new figure, and returns the Matplotlib axes.
 """
 
 from pca_xp.plot._features import contributions, correlation_circle, loadings

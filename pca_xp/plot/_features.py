@@ -26,13 +26,30 @@ def loadings(
     top: int = 20,
     ax: Any = None,
 ) -> Any:
-    """Plot the loadings of the `top` features with the largest loading norm over `components`.
+    """Plot `loadings_` as bars.
 
-    `components` are counted from 0, and default to the first two. `feature_names`, (d,), default to
-    those of the fit, or x0, x1, ...
+    Parameters
+    ----------
+    pca : PCA
+        A fit of one matrix, with k components and d features.
+    components : sequence of int, optional
+        The components to show, counted from 0. The default is the first two.
+    feature_names : sequence of d str, optional
+        The default is the names of the fit, or x0, x1 and so on.
+    top : int, default 20
+        The number of features. Those with the largest loadings on `components` are shown.
+    ax : Matplotlib axes, optional
+        The axes to draw on. The default is a new figure.
 
-    Raises ValueError if `pca` is unfitted or batched, if `components` is empty or has an index
-    outside [0, k), if there is not one name for each feature, or if `top` < 1.
+    Returns
+    -------
+    Matplotlib axes
+        The axes that were drawn on.
+
+    Raises
+    ------
+    ValueError
+        If `pca` is batched or not fitted, or an argument does not match the fit.
     """
     return _draw_bars(pca, "Loading", pca.loadings_, components, feature_names, top, ax)
 
@@ -45,7 +62,32 @@ def contributions(
     top: int = 20,
     ax: Any = None,
 ) -> Any:
-    """Plot `contributions_` like `loadings`, with a line at 1/d, where all would be equal."""
+    """Plot `contributions_` as bars, with a line at 1/d, where all features would be equal.
+
+    Parameters
+    ----------
+    pca : PCA
+        A fit of one matrix, with k components and d features.
+    components : sequence of int, optional
+        The components to show, counted from 0. The default is the first two.
+    feature_names : sequence of d str, optional
+        The default is the names of the fit, or x0, x1 and so on.
+    top : int, default 20
+        The number of features. Those with the largest contributions to `components` are
+        shown.
+    ax : Matplotlib axes, optional
+        The axes to draw on. The default is a new figure.
+
+    Returns
+    -------
+    Matplotlib axes
+        The axes that were drawn on.
+
+    Raises
+    ------
+    ValueError
+        If `pca` is batched or not fitted, or an argument does not match the fit.
+    """
     ax = _draw_bars(pca, "Contribution", pca.contributions_, components, feature_names, top, ax)
     ax.axvline(1 / pca.n_features_in_, color="black", linewidth=0.8, linestyle="--")
     ax.xaxis.set_major_formatter(
@@ -62,10 +104,31 @@ def correlation_circle(
     top: int = 15,
     ax: Any = None,
 ) -> Any:
-    """Plot `correlations_` on two `components`, inside the unit circle.
+    """Plot `correlations_` on two components, inside the unit circle.
 
-    The `top` features nearest to the circle get an arrow and a name, and the others a dot. Raises
-    ValueError as `biplot` and `correlations_` do.
+    Parameters
+    ----------
+    pca : PCA
+        A fit of one matrix, with k components and d features.
+    components : two int, default (0, 1)
+        The components on the two axes, counted from 0.
+    feature_names : sequence of d str, optional
+        The default is the names of the fit, or x0, x1 and so on.
+    top : int, default 15
+        The number of features that get an arrow and a name. They are those nearest to the
+        circle, and each other feature gets a dot.
+    ax : Matplotlib axes, optional
+        The axes to draw on. The default is a new figure.
+
+    Returns
+    -------
+    Matplotlib axes
+        The axes that were drawn on.
+
+    Raises
+    ------
+    ValueError
+        If `pca` is batched or not fitted, or an argument does not match the fit.
     """
     titles = format_component_titles(pca, components, expected_count=2)
     values = select_columns(pca.correlations_, components)

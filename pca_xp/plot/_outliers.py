@@ -37,16 +37,40 @@ def outliers(
     label_name: str | None = None,
     ax: Any = None,
 ) -> Any:
-    """Plot `hotelling_t2` against `reconstruction_error` for `X`, (n, d), with their limits.
+    """Plot `hotelling_t2` against `reconstruction_error`, with their limits.
 
     The limits are those for training rows if `X` is the training data, and otherwise for new rows.
 
-    The `top` rows that are farthest beyond a limit are named by `row_names`, which default to the
-    index of a pandas table, or the row numbers from 0. `labels` and `label_name` are as in
-    `scores`.
+    Parameters
+    ----------
+    pca : PCA
+        A fit of one matrix, with k components and d features.
+    X : array or data frame of shape (n, d)
+        The rows.
+    labels : array of shape (n,), optional
+        They color the points, as in `scores`.
+    alpha : float, default 0.05
+        The fraction of Gaussian rows that exceeds each limit.
+    row_names : sequence of length n, optional
+        The default is the index of a pandas table, or the row numbers from 0.
+    top : int, default 10
+        The number of rows to name. They are those farthest beyond a limit.
+    sample_weight : array of shape (n,), optional
+        How many times each row counts. It is required after a weighted fit.
+    label_name : str, optional
+        The title of the legend.
+    ax : Matplotlib axes, optional
+        The axes to draw on. The default is a new figure.
 
-    Raises ValueError as `compute_outlier_limits` does, if there is not one name and one label for
-    each row, or if `top` < 0.
+    Returns
+    -------
+    Matplotlib axes
+        The axes that were drawn on.
+
+    Raises
+    ------
+    ValueError
+        If `pca` is batched or not fitted, or an argument does not match the fit.
     """
     distances = compute_row_distances(pca, X, alpha, row_names, top, sample_weight)
     classes = convert_labels(labels, len(distances.values))

@@ -29,16 +29,36 @@ def scores(
     label_name: str | None = None,
     ax: Any = None,
 ) -> Any:
-    """Plot the scores of the data `X`, (..., d), on two `components`, counted from 0.
+    """Plot the scores of the rows on two components.
 
-    `labels`, (...,), color the points: by class, or on a continuous scale if they are numeric with
-    more than 20 distinct values. With a `confidence` such as 0.95, each class of 3 or more rows
-    gets the ellipse that contains a new Gaussian row with that probability. `label_name` is the
-    title of the legend.
+    Parameters
+    ----------
+    pca : PCA
+        A fit of one matrix, with k components and d features.
+    X : array or data frame of shape (..., d)
+        The data, not their scores.
+    labels : array of shape (...,), optional
+        They color the points by class. Beyond 20 distinct values, numbers get a color bar,
+        and rare names are pooled.
+    components : two int, default (0, 1)
+        The components on the two axes, counted from 0.
+    confidence : float in (0, 1), optional
+        Give each class of 3 or more rows the ellipse that contains a new Gaussian row with
+        this probability.
+    label_name : str, optional
+        The title of the legend.
+    ax : Matplotlib axes, optional
+        The axes to draw on. The default is a new figure.
 
-    Raises ValueError if `pca` is unfitted or batched, if `transform` rejects `X`, if `components`
-    are not two indices below k, if there is not one label for each row, or if `confidence` is
-    outside (0, 1).
+    Returns
+    -------
+    Matplotlib axes
+        The axes that were drawn on.
+
+    Raises
+    ------
+    ValueError
+        If `pca` is batched or not fitted, or an argument does not match the fit.
     """
     titles = format_component_titles(pca, components, expected_count=2)
     if confidence is not None and not 0 < confidence < 1:
@@ -66,12 +86,41 @@ def biplot(
     label_name: str | None = None,
     ax: Any = None,
 ) -> Any:
-    """Plot `scores`, with an arrow for each of the `top` features with the largest loading norm.
+    """Plot `scores` with an arrow for each feature, on equal scales so that angles are true.
 
-    The axes have equal scales, so that angles are true. `X` has the shape (..., d), `labels`
-    (...,) and `feature_names` (d,). The default names are those of the fit, or x0, x1, ...
+    Parameters
+    ----------
+    pca : PCA
+        A fit of one matrix, with k components and d features.
+    X : array or data frame of shape (..., d)
+        The data, not their scores.
+    labels : array of shape (...,), optional
+        They color the points by class. Beyond 20 distinct values, numbers get a color bar,
+        and rare names are pooled.
+    components : two int, default (0, 1)
+        The components on the two axes, counted from 0.
+    feature_names : sequence of d str, optional
+        The default is the names of the fit, or x0, x1 and so on.
+    top : int, default 15
+        The number of arrows. The features with the largest loadings get them, scaled to fill
+        the plot.
+    confidence : float in (0, 1), optional
+        Give each class of 3 or more rows the ellipse that contains a new Gaussian row with
+        this probability.
+    label_name : str, optional
+        The title of the legend.
+    ax : Matplotlib axes, optional
+        The axes to draw on. The default is a new figure.
 
-    Raises ValueError as `scores` does, if there is not one name for each feature, or if `top` < 1.
+    Returns
+    -------
+    Matplotlib axes
+        The axes that were drawn on.
+
+    Raises
+    ------
+    ValueError
+        If `pca` is batched or not fitted, or an argument does not match the fit.
     """
     format_component_titles(pca, components, expected_count=2)
     loadings = select_columns(pca.loadings_, components)

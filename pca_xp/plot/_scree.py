@@ -15,11 +15,27 @@ _MAX_BAR_COUNT = 60
 
 
 def scree(pca: PCA, *, parallel: bool | None = None, ax: Any = None) -> Any:
-    """Plot the k explained variance ratios as bars, and their cumulative sum as a step line.
+    """Plot the explained variance ratios as bars, and their cumulative sum as a step line.
 
-    `parallel` adds the thresholds of a parallel analysis; by default, if the fit has them.
+    Parameters
+    ----------
+    pca : PCA
+        A fit of one matrix, with k components and d features.
+    parallel : bool, optional
+        Add the thresholds of a parallel analysis, and simulate them if the fit lacks them. By
+        default, they are drawn if the fit has them.
+    ax : Matplotlib axes, optional
+        The axes to draw on. The default is a new figure.
 
-    Raises ValueError if `pca` is unfitted or batched, or uncentered with `parallel=True`.
+    Returns
+    -------
+    Matplotlib axes
+        The axes that were drawn on.
+
+    Raises
+    ------
+    ValueError
+        If `pca` is batched or not fitted, or has `center=False` and `parallel` is True.
     """
     shares = pca.summary().share
     has_thresholds = hasattr(pca, "parallel_variances_") if parallel is None else parallel
