@@ -34,7 +34,7 @@ def create_bare_product(x, k, device):
     is_on_data = PCA(k).fit(x).fit_report_.attempts[-1].operand == "data"
     x = promote_half_precision(x)
     if is_on_data:
-        return lambda: DEVICES[device].apply_gram_matrix(x, x[:16, :])
+        return lambda: DEVICES[device].linalg.apply_gram_matrix(x, x[:16, :])
     return (lambda: x.T @ x) if x.shape[0] >= x.shape[1] else (lambda: x @ x.T)
 
 

@@ -9,8 +9,8 @@ from pca_xp._backends.base import Backend
 
 def sum_block_products(backend, x):
     blocks = [x[start : start + 16_384] for start in range(0, len(x), 16_384)]
-    return backend.reduce_blocks(
-        lambda block: DEVICES["numpy-cpu"].compute_gram_matrix(block - 1),
+    return backend.executor.reduce_blocks(
+        lambda block: DEVICES["numpy-cpu"].linalg.compute_gram_matrix(block - 1),
         blocks,
         lambda a, b: a + b,
     )
@@ -18,33 +18,51 @@ def sum_block_products(backend, x):
 
 CASES = [
     ("numpy-cpu", "reduce_blocks", (500_000, 64), sum_block_products),
-    ("numpy-cpu", "compute_column_sums", (16_384, 64), lambda b, x: b.compute_column_sums(x)),
-    ("numpy-cpu", "compute_gram_matrix", (8192, 128), lambda b, x: b.compute_gram_matrix(x)),
+    (
+        "numpy-cpu",
+        "compute_column_sums",
+        (16_384, 64),
+        lambda b, x: b.linalg.compute_column_sums(x),
+    ),
+    ("numpy-cpu", "compute_gram_matrix", (8192, 128), lambda b, x: b.linalg.compute_gram_matrix(x)),
     (
         "numpy-cpu",
         "apply_gram_matrix",
         (2000, 512),
-        lambda b, x: b.apply_gram_matrix(x.T, x.T[:16]),
+        lambda b, x: b.linalg.apply_gram_matrix(x.T, x.T[:16]),
     ),
-    ("numpy-cpu", "eigh", (1500, 1500), lambda b, x: b.eigh(x + x.T, lambda _: len(x) // 4)),
-    ("torch-cpu", "matmul", (2048, 768), lambda b, x: b.matmul(x, x[:128].mT)),
+    ("numpy-cpu", "eigh", (1500, 1500), lambda b, x: b.linalg.eigh(x + x.T, lambda _: len(x) // 4)),
+    ("torch-cpu", "matmul", (2048, 768), lambda b, x: b.linalg.matmul(x, x[:128].mT)),
     (
         "torch-cpu",
         "multiply_add",
         (2048, 768),
-        lambda b, x: b.multiply_add(x, x[:128].mT, x[:1, :128]),
+        lambda b, x: b.linalg.multiply_add(x, x[:128].mT, x[:1, :128]),
     ),
-    ("numpy-cpu", "compute_r_factor", (8192, 256), lambda b, x: b.compute_r_factor(x)),
-    ("torch-cpu", "compute_column_sums", (16_384, 64), lambda b, x: b.compute_column_sums(x)),
-    ("torch-cpu", "compute_gram_matrix", (3072, 768), lambda b, x: b.compute_gram_matrix(x)),
-    ("torch-cpu", "apply_gram_matrix", (512, 2000), lambda b, x: b.apply_gram_matrix(x, x[:16])),
+    ("numpy-cpu", "compute_r_factor", (8192, 256), lambda b, x: b.linalg.compute_r_factor(x)),
+    (
+        "torch-cpu",
+        "compute_column_sums",
+        (16_384, 64),
+        lambda b, x: b.linalg.compute_column_sums(x),
+    ),
+    ("torch-cpu", "compute_gram_matrix", (3072, 768), lambda b, x: b.linalg.compute_gram_matrix(x)),
+    (
+        "torch-cpu",
+        "apply_gram_matrix",
+        (512, 2000),
+        lambda b, x: b.linalg.apply_gram_matrix(x, x[:16]),
+    ),
 ]
 
 
 @pytest.mark.parametrize("name", ["padded", "unpadded"])
 def test_eigh_of_a_round_size(measure, name):
     x, backend = generate_data(2048, 512, "float64"), DEVICES["numpy-cpu"]
-    gram_matrix, eigh = x.T @ x, backend.eigh if name == "padded" else backend.compute_unpadded_eigh
+    gram_matrix, eigh = (
+        x.T @ x,
+        backend.linalg.eigh if name == "padded" else backend.linalg.compute_unpadded_eigh,
+    )
     measure(lambda: eigh(gram_matrix, None), "Fast paths", "eigh of 512 × 512", name)
 
 

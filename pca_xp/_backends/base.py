@@ -2,9 +2,8 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import array_api_compat as compat
@@ -12,31 +11,23 @@ import numpy as np
 
 from pca_xp._backends import cost_model
 from pca_xp._backends.arrays import Array, DType
-from pca_xp._backends.hardware import get_host_memory_bytes
+from pca_xp._backends.executor import Executor
+from pca_xp._backends.linalg import LinearAlgebra
 from pca_xp._core.dtype_limits import LIMITS, HostArray
-from pca_xp._core.errors import SolverError
-from pca_xp._core.progress import track_progress
 from pca_xp._core.slicing import round_up
 
-# Rows that are accumulated in the working dtype before the sum moves to the accumulation dtype.
-MAX_RUN_LENGTH = 4096
 _DLPACK_CPU = 1
 _ROW_ALIGNMENT = 4  # elements; a kernel loads 16 bytes at once only from an aligned address
-_CONFLICTING_MULTIPLE = 256
-_PADDING = 8
-
-
-type CountSelector = Callable[[HostArray], int]
-type Eigh = Callable[[Array, CountSelector | None], tuple[HostArray, Array]]
 
 
 class Backend:
-    """One array library on one device."""
+    """One array library on one device: its arrays, with its `linalg` and its `executor`."""
 
     # Whether `transform` raises for NaN input. Elsewhere such rows get NaN scores on every device.
     rejects_nonfinite_rows = False
     can_assign_items = True
-    linalg_errors: tuple[type[Exception], ...] = (np.linalg.LinAlgError,)
+    linalg_class = LinearAlgebra
+    executor_class = Executor
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
 
     def __init__(self, xp: Any, device: Any) -> None:
@@ -44,6 +35,7 @@ class Backend:
         self.device = device
         self.float32: DType = xp.float32
         self._dtype_descriptions: dict[DType, tuple[str, int]] = {}
+        self.linalg, self.executor = self.linalg_class(self), self.executor_class(self)
 
     # The device
 
@@ -57,24 +49,6 @@ class Backend:
         is_cpu = self.zeros((0,), self.float32).__dlpack_device__()[0] == _DLPACK_CPU
         return cost_model.select_cpu_cost_model() if is_cpu else cost_model.SLOW_FLOAT64_GPU
 
-    def get_total_memory_bytes(self) -> float:
-        """Return the memory that this process may use on the device; infinity if unknown."""
-        return get_host_memory_bytes() if self.cost_model.name == "cpu" else math.inf
-
-    def get_free_memory_bytes(self) -> float:
-        """Return the memory that this process can still allocate there, as far as that is known."""
-        return self.get_total_memory_bytes()
-
-    def synchronize(self) -> None:
-        """Wait for the current stream, so that any other stream may read its results."""
-
-    def is_capturing(self) -> bool:
-        """Return whether the current stream records a CUDA graph instead of running its work."""
-        return False
-
-    def create_stream_ops(self) -> Any:
-        """Return the `StreamOps` of a CUDA device; otherwise None."""
-
     def select_device(self) -> AbstractContextManager[object]:
         """Return a context for arithmetic on this device."""
         # Overflow and NaN are detected in the results, with better messages than NumPy's warnings.
@@ -83,14 +57,6 @@ class Backend:
     def enforce_full_precision(self) -> AbstractContextManager[object]:
         """Return `select_device`, with any thread-local setting that rounds products disabled."""
         return self.select_device()
-
-    def create_fast_kernels(self) -> Sequence[Any]:
-        """Return the `BlockKernels` for float32 that may be faster than the portable ones."""
-        return ()
-
-    def can_use_fast_kernels(self, *operands: Array) -> bool:
-        """Return whether kernels that have no derivative and cannot be traced may read these."""
-        return not self.is_capturing()  # their first use reads from the device
 
     # Dtypes
 
@@ -130,10 +96,6 @@ class Backend:
         """Return the dtype in which data of `dtype` are fitted."""
         kind, bits = self.describe_dtype(dtype)
         return self.accumulation_dtype if bits >= (32 if kind == "int" else 64) else self.float32
-
-    def get_product_dtype(self, dtype: DType) -> DType:
-        """Return the dtype in which a product has at least the full precision of `dtype`."""
-        return dtype
 
     def get_bits(self, dtype: DType) -> int:
         return (self._dtype_descriptions.get(dtype) or self.describe_dtype(dtype))[1]
@@ -216,14 +178,6 @@ class Backend:
     def may_share_memory(self, first: Array, second: Array) -> bool:
         return hasattr(self.xp, "may_share_memory") and self.xp.may_share_memory(first, second)
 
-    def can_slice_rows(self, x: Array) -> bool:
-        """Return whether a function of the rows of `x` may be applied a block at a time."""
-        return not self.is_transformed(x)  # autograd would retain every block anyway
-
-    def create_shard_reader(self, x: Array) -> Callable[[slice, slice], Array] | None:
-        """If `x` spans several devices, return a function that gathers a block on one of them."""
-        return None
-
     # Gradients
 
     def validate_fit_input(self, x: Array) -> None:
@@ -252,7 +206,7 @@ class Backend:
         """
         raise NotImplementedError
 
-    # Arithmetic
+    # Elementwise operations, selections and bounds
 
     def subtract(self, x: Array, mean: Array) -> Array:
         """Return `x - mean` as a new array in the dtype of `mean`."""
@@ -264,75 +218,6 @@ class Backend:
     def to_contiguous(self, x: Array) -> Array:
         """Return `x` in row-major order."""
         return self.xp.reshape(self.xp.reshape(x, (-1,)), x.shape)
-
-    def matmul(self, a: Array, b: Array) -> Array:
-        """Return `a @ b`, where one operand may be large."""
-        return a @ b
-
-    def multiply_add(self, x: Array, matrix: Array, bias: Array) -> Array:
-        product = x @ matrix
-        product += bias
-        return product
-
-    def transform_few_rows(
-        self, x: Array, mean: Array | None, matrix: Array, bias: Array
-    ) -> Array | None:
-        """Return `(x - mean) @ matrix + bias` in at most two operations, outside any context.
-
-        The operands have one dtype. Return None if a library setting would round the product,
-        or if the result is not finite, as far as that shows without a synchronization.
-        """
-        with self.enforce_full_precision():
-            result = self.multiply_add(x if mean is None else x - mean, matrix, bias)
-            bound = self.compute_max_abs_without_sync(result)
-        return result if bound is None or bound < math.inf else None
-
-    def multiply_add_large(self, x: Array, matrix: Array, bias: Array) -> Array:
-        """Return `multiply_add` for a matrix `x` of any size."""
-        return self.multiply_add(x, matrix, bias)
-
-    def multiply_subtract(self, x: Array, matrix: Array, subtrahend: Array) -> Array:
-        """Return `x @ matrix - subtrahend`."""
-        product = x @ matrix
-        product -= subtrahend
-        return product
-
-    def subtract_product(self, x: Array, left: Array, right: Array) -> Array:
-        """Return `x - left @ right`."""
-        difference = self.matmul(-left, right)
-        difference += x
-        return difference
-
-    def apply_gram_matrix(self, x: Array, vectors: Array) -> Array:
-        """Return `vectors @ xᵀx`."""
-        return (x @ vectors.mT).mT @ x
-
-    def compute_gram_matrix(self, x: Array) -> Array:
-        """Return xᵀx."""
-        return self.multiply_columns(x, x)
-
-    def multiply_columns(self, left: Array, right: Array) -> Array:
-        """Return `leftᵀ @ right` for two tall matrices."""
-        *batch_shape, row_count, size = left.shape
-        # Short runs round less, and give a narrow product independent work to parallelize.
-        run_length = 512 if size <= 128 else MAX_RUN_LENGTH
-        run_count = row_count // run_length
-        if run_count < 2 or size > run_length:
-            return left.mT @ right
-        stop, shape = run_count * run_length, (*batch_shape, run_count, run_length, -1)
-        left_runs, right_runs = (self.xp.reshape(x[..., :stop, :], shape) for x in (left, right))
-        product = self.sum_batch(left_runs.mT @ right_runs)
-        if stop < row_count:
-            product += left[..., stop:, :].mT @ right[..., stop:, :]
-        return product
-
-    def sum_batch(self, matrices: Array) -> Array:
-        """Add the matrices along the third axis from the end."""
-        return self.xp.sum(matrices, axis=-3)
-
-    def compute_column_sums(self, x: Array) -> Array:
-        """Return sums in the accumulation dtype, accurate to a few roundings of `x.dtype`."""
-        return self.xp.sum(x, axis=-2, dtype=self.accumulation_dtype)
 
     def compute_max_magnitudes(self, x: Array, axis: int) -> Array:
         """Return the largest magnitude along `axis`, which keeps a length of 1."""
@@ -348,174 +233,12 @@ class Backend:
     def zero_nonfinite(self, x: Array) -> Array:
         return self.xp.where(self.xp.isfinite(x), x, 0.0)
 
-    def get_diagonal(self, matrix: Array) -> Array:
-        return self.xp.linalg.diagonal(matrix)
-
-    def compute_row_norms(self, rows: Array, order: int = 2) -> Array:
-        if order == 1:
-            return self.xp.sum(self.xp.abs(rows), axis=-1)
-        return self.xp.sqrt(self.compute_squared_norms(rows))
-
-    def shift_diagonal(self, matrix: Array, shift: float) -> Array:
-        """Return `matrix + shift·I`. It may modify `matrix`."""
-        return matrix + shift * self.eye(matrix.shape[-1], matrix.dtype)
-
-    def scale_diagonal(self, matrix: Array, factor: float) -> Array:
-        """Return `matrix` with its diagonal multiplied by `factor`. It may modify `matrix`."""
-        return matrix * (1 + (factor - 1) * self.eye(matrix.shape[-1], matrix.dtype))
-
     def compute_magnitude_bound(self, x: Array) -> float:
         """Return a bound on the magnitudes in a floating array, or NaN if it contains NaN."""
         return float(self.xp.max(self.xp.abs(x)))
-
-    def compute_squared_norms(self, rows: Array) -> Array:
-        return self.compute_row_products(rows, rows)
-
-    def compute_row_products(self, left: Array, right: Array) -> Array:
-        """Return the inner product of each row of `left` with that of `right`."""
-        # NumPy's `vecdot` would wake the BLAS threads, which then spin during the next pass.
-        return self.xp.sum(left * right, axis=-1)
-
-    # Decompositions. Vectors are rows.
-
-    def call_linalg(self, name: str, x: Array, **options: Any) -> Any:
-        """Call a function of `xp.linalg`. Raises SolverError if it fails."""
-        try:
-            return getattr(self.xp.linalg, name)(x, **options)
-        except self.linalg_errors as error:
-            raise SolverError(f"{name} failed: {error}") from error
-
-    def read_finite(self, values: Array) -> HostArray:
-        """Return `values` on the host. Some libraries report a failed decomposition only by NaN."""
-        host_values = self.to_host(values).astype(np.float64, copy=False)
-        if not math.isfinite(host_values.sum()):
-            raise SolverError("a decomposition returned values that are not finite")
-        return host_values
-
-    def eigh(
-        self, matrix: Array, select_count: CountSelector | None = None
-    ) -> tuple[HostArray, Array]:
-        """Return all eigenvalues, descending, and the first `select_count(values)` eigenvectors."""
-        dtype, max_jacobi_size = matrix.dtype, self.cost_model.max_jacobi_eigh_size
-        if max_jacobi_size and (matrix.ndim > 2 or matrix.shape[-1] <= max_jacobi_size):
-            # cuSOLVER's Jacobi method errs by 1e-4 in float32, and is about as fast in float64.
-            matrix = self.cast(matrix, self.accumulation_dtype)
-        ascending, vectors = self.call_linalg("eigh", matrix)
-        values = self.read_finite(ascending)[..., ::-1]
-        if select_count is not None:
-            vectors = vectors[..., values.shape[-1] - select_count(values) :]
-        vectors = self.reverse_rows(vectors.mT)
-        return values, vectors if vectors.dtype == dtype else self.cast(vectors, dtype)
-
-    def reverse_rows(self, x: Array) -> Array:
-        return self.xp.flip(x, axis=-2)
-
-    def svd(self, x: Array) -> tuple[HostArray, Array]:
-        """Return the singular values and the right singular vectors."""
-        _, values, vectors = self.call_linalg("svd", x, full_matrices=False)
-        return self.read_finite(values), vectors
-
-    def compute_r_factor(self, x: Array) -> Array:
-        """Return R of x = QR."""
-        return self.call_linalg("qr", x)[1]
-
-    def solve_cholesky_factor(self, gram_matrix: Array, rows: Array) -> Array:
-        """Return `L⁻¹ @ rows` for `gram_matrix = LLᵀ`, without a device synchronization.
-
-        If `gram_matrix` is not positive definite, it raises SolverError or returns invalid rows.
-        """
-        return self.call_linalg("inv", self.call_linalg("cholesky", gram_matrix)) @ rows
-
-    # Loops over blocks
-
-    def reduce_blocks[Item, T](
-        self,
-        function: Callable[[Item], T],
-        items: Sequence[Item],
-        merge: Callable[[T, T], T],
-        *,
-        max_workers: int | None = None,
-    ) -> T:
-        """Merge `function(item)` over `items`, in order. `merge` may modify its first argument."""
-        if len(items) == 1:
-            return function(items[0])
-        with track_progress(len(items)) as advance:
-            return reduce_sequentially(function, items, merge, advance)
-
-    def map_blocks(
-        self,
-        function: Callable[[slice], Array],
-        slices: Sequence[slice],
-        shape: tuple[int, ...],
-        max_workers: int | None = None,
-    ) -> Array:
-        """Return the array of `shape` whose rows are `function(rows)` for each of `slices`."""
-        result = self.xp.empty(shape, dtype=function(slice(0, 1)).dtype, device=self.device)
-
-        def write_rows(rows: slice) -> None:
-            result[..., rows, :] = function(rows)
-
-        self.reduce_blocks(write_rows, slices, lambda *_: None, max_workers=max_workers)
-        return result
-
-    def limit_blas_threads(self, max_workers: int) -> AbstractContextManager[object]:
-        """Return a context for small work that alternates with passes on `max_workers` threads."""
-        return nullcontext()
-
-    def disable_threading(self) -> AbstractContextManager[object]:
-        """Return a context for work that a scheduler already runs on every core."""
-        return nullcontext()
 
 
 def compute_max_magnitude(x: HostArray) -> float:
     return float(
         max(np.maximum.reduce(x, None, initial=0), -float(np.minimum.reduce(x, None, initial=0)))
     )
-
-
-def use_product_dtype(method: Callable[..., Array]) -> Callable[..., Array]:
-    """Wrap a product of a backend, so that it runs in `get_product_dtype` of its operands."""
-
-    @functools.wraps(method)
-    def multiply(backend: Backend, *operands: Array) -> Array:
-        dtype = operands[0].dtype
-        product_dtype = backend.get_product_dtype(dtype)
-        if product_dtype == dtype:
-            return method(backend, *operands)
-        product = method(backend, *(backend.cast(x, product_dtype) for x in operands))
-        return backend.cast(product, dtype)
-
-    return multiply
-
-
-def reduce_sequentially[Item, T](
-    function: Callable[[Item], T],
-    items: Sequence[Item],
-    merge: Callable[[T, T], T],
-    advance: Callable[[], object],
-) -> T:
-    result = function(items[0])
-    advance()
-    for item in items[1:]:
-        result = merge(result, function(item))
-        advance()
-    return result
-
-
-def call_padded_eigh(
-    backend: Backend, eigh: Eigh, matrix: Array, select_count: CountSelector | None
-) -> tuple[HostArray, Array]:
-    """Call `eigh` on a positive semidefinite `matrix`, padded if its size causes conflicts."""
-    size = matrix.shape[-1]
-    if size % _CONFLICTING_MULTIPLE or matrix.ndim > 2:
-        return eigh(matrix, select_count)
-    # The added diagonal entries are negative, so their eigenvalues sort last.
-    xp, dtype = backend.xp, matrix.dtype
-    max_diagonal = xp.max(xp.linalg.diagonal(matrix))
-    corner = backend.eye(_PADDING, dtype) * xp.where(max_diagonal > 0, -max_diagonal, -1.0)
-    border = backend.zeros((size, _PADDING), dtype)
-    rows = xp.concat([matrix, border], axis=1), xp.concat([border.mT, corner], axis=1)
-    values, vectors = eigh(
-        xp.concat(rows), lambda values: select_count(values[:size]) if select_count else size
-    )
-    return values[:size], vectors[:, :size]

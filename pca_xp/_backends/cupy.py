@@ -14,11 +14,13 @@ from cupyx.scipy.linalg import solve_triangular
 
 from pca_xp._backends import cost_model
 from pca_xp._backends.arrays import Array, DType
-from pca_xp._backends.base import Backend, CountSelector, use_product_dtype
+from pca_xp._backends.base import Backend
 from pca_xp._backends.cuda import IS_TF32_FORCED
 from pca_xp._backends.cuda.cupy_ops import CuPyHalfOps, CuPyStreamOps
 from pca_xp._backends.cuda.split import MIN_COMPUTE_CAPABILITY, SplitKernels
+from pca_xp._backends.executor import Executor
 from pca_xp._backends.kernels import BlockKernels
+from pca_xp._backends.linalg import CountSelector, LinearAlgebra, use_product_dtype
 from pca_xp._backends.numpy import call_gpu_eigh, inspect_numpy_dtype
 from pca_xp._core.dtype_limits import HostArray
 
@@ -26,94 +28,18 @@ _EXACT_COMPUTE_TYPES = 1, 2, 4, 5  # default, pedantic, float32 and float64
 _MIN_REDUCTION_OUTPUTS = 1 << 16  # CuPy parallelizes a reduction only over its outputs
 
 
-class CuPyBackend(Backend):
+class CuPyLinearAlgebra(LinearAlgebra):
     linalg_errors = (np.linalg.LinAlgError, cusolver.CUSOLVERError)
-    supports_float64 = True
-    matmul = use_product_dtype(Backend.matmul)
-    multiply_add = use_product_dtype(Backend.multiply_add)
-    multiply_subtract = use_product_dtype(Backend.multiply_subtract)
-    apply_gram_matrix = use_product_dtype(Backend.apply_gram_matrix)
-    compute_gram_matrix = use_product_dtype(Backend.compute_gram_matrix)
-
-    @staticmethod
-    def create_empty_array(device_name: str | None) -> Array:
-        kind, _, index = (device_name or "cuda").partition(":")
-        if kind != "cuda":
-            raise ValueError("its devices are named cuda or cuda:N")
-        with cupy.cuda.Device(int(index or 0)):
-            return cupy.empty(0)
-
-    @property
-    def _compute_capability(self) -> tuple[int, int]:
-        return divmod(int(self.device.compute_capability), 10)
-
-    @functools.cached_property
-    def cost_model(self) -> cost_model.CostModel:
-        is_amd = cupy.cuda.runtime.is_hip
-        model = cost_model.select_cuda_cost_model(self._compute_capability, is_amd=is_amd)
-        # Its calls take longer than PyTorch's, and its Gram products compute both triangles.
-        return replace(model, call_seconds=1.5 * model.call_seconds, min_symmetric_size=2**31)
-
-    def get_total_memory_bytes(self) -> float:
-        with self.select_device():
-            return cupy.get_default_memory_pool().get_limit() or self.device.mem_info[1]
-
-    def get_free_memory_bytes(self) -> float:
-        with self.select_device():
-            pool = cupy.get_default_memory_pool()
-            available = self.device.mem_info[0] + pool.total_bytes()
-            return min(available, self.get_total_memory_bytes()) - pool.used_bytes()
-
-    def synchronize(self) -> None:
-        cupy.cuda.get_current_stream(self.device.id).synchronize()
-
-    def is_capturing(self) -> bool:
-        return cupy.cuda.get_current_stream(self.device.id).is_capturing()
-
-    def create_stream_ops(self) -> Any:
-        return CuPyStreamOps()
+    matmul = use_product_dtype(LinearAlgebra.matmul)
+    multiply_add = use_product_dtype(LinearAlgebra.multiply_add)
+    multiply_subtract = use_product_dtype(LinearAlgebra.multiply_subtract)
+    apply_gram_matrix = use_product_dtype(LinearAlgebra.apply_gram_matrix)
+    compute_gram_matrix = use_product_dtype(LinearAlgebra.compute_gram_matrix)
 
     def get_product_dtype(self, dtype: DType) -> DType:
-        return self.accumulation_dtype if dtype == np.float32 and _is_tf32_enabled() else dtype
-
-    @contextmanager
-    def select_device(self) -> Iterator[None]:
-        with cupy.cuda.Device(self.device.id), super().select_device():
-            yield
-
-    @contextmanager
-    def enforce_full_precision(self) -> Iterator[None]:
-        with self.select_device(), cupyx.errstate(linalg="raise"):  # the default ignores failures
-            yield
-
-    def create_fast_kernels(self) -> Sequence[BlockKernels]:
-        if cupy.cuda.runtime.is_hip or self._compute_capability < MIN_COMPUTE_CAPABILITY:
-            return ()
-        return [SplitKernels(self, CuPyHalfOps())]
-
-    def _inspect_dtype(self, dtype: DType) -> tuple[str, int]:
-        return inspect_numpy_dtype(dtype)
-
-    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        with cupy.cuda.Device(self.device.id):
-            return cupy.zeros(shape, dtype)
-
-    def from_host(self, x: Any, dtype: DType) -> Array:
-        with cupy.cuda.Device(self.device.id):
-            return cupy.asarray(np.asarray(x, dtype=dtype))
-
-    def to_host(self, x: Array) -> HostArray:
-        return cupy.asnumpy(x)
-
-    def sample_normal(self, shape: tuple[int, ...], dtype: DType, generator: Any) -> Array:
-        seed = np.uint64(generator.integers(2**63))
-        return self.cast(_sample_normal(seed, cupy.empty(shape, np.float32)), dtype)
-
-    def to_contiguous(self, x: Array) -> Array:
-        return cupy.ascontiguousarray(x)
-
-    def clip(self, x: Array, low: float, high: float) -> Array:
-        return x.clip(low, high)
+        return (
+            self.backend.accumulation_dtype if dtype == np.float32 and _is_tf32_enabled() else dtype
+        )
 
     def scale_diagonal(self, matrix: Array, factor: float) -> Array:
         diagonal = matrix.diagonal(0, -2, -1)
@@ -139,11 +65,101 @@ class CuPyBackend(Backend):
     def eigh(
         self, matrix: Array, select_count: CountSelector | None = None
     ) -> tuple[HostArray, Array]:
-        return call_gpu_eigh(self, super().eigh, matrix, select_count)
+        return call_gpu_eigh(self.backend, super().eigh, matrix, select_count)
 
     def solve_cholesky_factor(self, gram_matrix: Array, rows: Array) -> Array:
         with cupyx.errstate(linalg="ignore"):  # reading the status would synchronize
             return solve_triangular(cupy.linalg.cholesky(gram_matrix), rows, lower=True)
+
+
+class CuPyExecutor(Executor):
+    def get_total_memory_bytes(self) -> float:
+        with self.backend.select_device():
+            return cupy.get_default_memory_pool().get_limit() or self.device.mem_info[1]
+
+    def get_free_memory_bytes(self) -> float:
+        with self.backend.select_device():
+            pool = cupy.get_default_memory_pool()
+            available = self.device.mem_info[0] + pool.total_bytes()
+            return min(available, self.get_total_memory_bytes()) - pool.used_bytes()
+
+    def synchronize(self) -> None:
+        cupy.cuda.get_current_stream(self.device.id).synchronize()
+
+    def is_capturing(self) -> bool:
+        return cupy.cuda.get_current_stream(self.device.id).is_capturing()
+
+    def create_stream_ops(self) -> Any:
+        return CuPyStreamOps()
+
+    def create_fast_kernels(self) -> Sequence[BlockKernels]:
+        if (
+            cupy.cuda.runtime.is_hip
+            or _get_compute_capability(self.device) < MIN_COMPUTE_CAPABILITY
+        ):
+            return ()
+        return [SplitKernels(self.backend, CuPyHalfOps())]
+
+
+class CuPyBackend(Backend):
+    linalg_class = CuPyLinearAlgebra
+    executor_class = CuPyExecutor
+    supports_float64 = True
+
+    @staticmethod
+    def create_empty_array(device_name: str | None) -> Array:
+        kind, _, index = (device_name or "cuda").partition(":")
+        if kind != "cuda":
+            raise ValueError("its devices are named cuda or cuda:N")
+        with cupy.cuda.Device(int(index or 0)):
+            return cupy.empty(0)
+
+    @functools.cached_property
+    def cost_model(self) -> cost_model.CostModel:
+        is_amd = cupy.cuda.runtime.is_hip
+        model = cost_model.select_cuda_cost_model(
+            _get_compute_capability(self.device), is_amd=is_amd
+        )
+        # Its calls take longer than PyTorch's, and its Gram products compute both triangles.
+        return replace(model, call_seconds=1.5 * model.call_seconds, min_symmetric_size=2**31)
+
+    @contextmanager
+    def select_device(self) -> Iterator[None]:
+        with cupy.cuda.Device(self.device.id), super().select_device():
+            yield
+
+    @contextmanager
+    def enforce_full_precision(self) -> Iterator[None]:
+        with self.select_device(), cupyx.errstate(linalg="raise"):  # the default ignores failures
+            yield
+
+    def _inspect_dtype(self, dtype: DType) -> tuple[str, int]:
+        return inspect_numpy_dtype(dtype)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        with cupy.cuda.Device(self.device.id):
+            return cupy.zeros(shape, dtype)
+
+    def from_host(self, x: Any, dtype: DType) -> Array:
+        with cupy.cuda.Device(self.device.id):
+            return cupy.asarray(np.asarray(x, dtype=dtype))
+
+    def to_host(self, x: Array) -> HostArray:
+        return cupy.asnumpy(x)
+
+    def sample_normal(self, shape: tuple[int, ...], dtype: DType, generator: Any) -> Array:
+        seed = np.uint64(generator.integers(2**63))
+        return self.cast(_sample_normal(seed, cupy.empty(shape, np.float32)), dtype)
+
+    def to_contiguous(self, x: Array) -> Array:
+        return cupy.ascontiguousarray(x)
+
+    def clip(self, x: Array, low: float, high: float) -> Array:
+        return x.clip(low, high)
+
+
+def _get_compute_capability(device: Any) -> tuple[int, int]:
+    return divmod(int(device.compute_capability), 10)
 
 
 def _is_tf32_enabled() -> bool:

@@ -187,7 +187,7 @@ def _select_sample_shape(column_count: int, is_transposed: bool) -> tuple[int, i
 @functools.cache
 def _get_verified_kernels(backend: Backend) -> tuple[VerifiedKernels, ...]:
     portable = get_portable_kernels(backend, backend.float32)
-    return tuple(VerifiedKernels(fast, portable) for fast in backend.create_fast_kernels())
+    return tuple(VerifiedKernels(fast, portable) for fast in backend.executor.create_fast_kernels())
 
 
 def get_fast_kernels(backend: Backend) -> tuple[BlockKernels, ...]:
@@ -219,4 +219,6 @@ def select_fast_transform_kernels(
     )
     if seconds >= portable_seconds or backend.get_working_dtype(values.dtype) != backend.float32:
         return None
-    return fastest if backend.can_use_fast_kernels(values, matrix, transform.bias) else None
+    return (
+        fastest if backend.executor.can_use_fast_kernels(values, matrix, transform.bias) else None
+    )

@@ -13,20 +13,53 @@ import numpy as np
 from pca_xp._backends import cost_model
 from pca_xp._backends.arrays import Array
 from pca_xp._backends.base import Backend
+from pca_xp._backends.executor import Executor
 from pca_xp._core.dtype_limits import HostArray
+
+
+class JaxExecutor(Executor):
+    backend: "JaxBackend"
+
+    def get_total_memory_bytes(self) -> float:
+        statistics = self.backend.first_device and self.backend.first_device.memory_stats()
+        return (statistics or {}).get("bytes_limit") or super().get_total_memory_bytes()
+
+    def can_slice_rows(self, x: Array) -> bool:
+        return not (self.backend.is_sharded or self.backend.is_traced(x))
+
+    def create_shard_reader(self, x: Array) -> Callable[[slice, slice], Array] | None:
+        if not self.backend.is_sharded:
+            return None
+        if not x.is_fully_addressable:
+            raise ValueError(
+                "X is sharded over several processes. Pass each process's rows to "
+                "pca_xp.moments, and fit the sum."
+            )
+        return functools.partial(_gather_block, x, self.backend.first_device)
+
+    def map_blocks(
+        self,
+        function: Callable[[slice], Array],
+        slices: Sequence[slice],
+        shape: tuple[int, ...],
+        max_workers: int | None = None,
+    ) -> Array:
+        blocks = self.reduce_blocks(lambda rows: [function(rows)], slices, operator.iadd)
+        return jnp.concat(blocks, axis=-2)
 
 
 class JaxBackend(Backend):
     """For an array on several devices, `device` replicates over them. For a tracer, it is None."""
 
+    executor_class = JaxExecutor
     can_assign_items = False
 
     def __init__(self, xp: Any, device: Any) -> None:
-        self._is_sharded = isinstance(device, jax.sharding.NamedSharding)
-        if self._is_sharded:
+        self.is_sharded = isinstance(device, jax.sharding.NamedSharding)
+        if self.is_sharded:
             device = jax.sharding.NamedSharding(device.mesh, jax.sharding.PartitionSpec())
         super().__init__(xp, device)
-        self._first_device = device.mesh.devices.flat[0] if self._is_sharded else device
+        self.first_device = device.mesh.devices.flat[0] if self.is_sharded else device
 
     @staticmethod
     def create_empty_array(device_name: str | None) -> Array:
@@ -35,27 +68,10 @@ class JaxBackend(Backend):
 
     @functools.cached_property
     def cost_model(self) -> cost_model.CostModel:
-        if getattr(self._first_device, "platform", None) == "cpu":
+        if getattr(self.first_device, "platform", None) == "cpu":
             return cost_model.select_cpu_cost_model()
-        capability = getattr(self._first_device, "compute_capability", "").split(".")
+        capability = getattr(self.first_device, "compute_capability", "").split(".")
         return cost_model.select_cuda_cost_model(tuple(int(n) for n in capability if n.isdigit()))
-
-    def get_total_memory_bytes(self) -> float:
-        statistics = self._first_device and self._first_device.memory_stats()
-        return (statistics or {}).get("bytes_limit") or super().get_total_memory_bytes()
-
-    def can_slice_rows(self, x: Array) -> bool:
-        return not (self._is_sharded or self.is_traced(x))
-
-    def create_shard_reader(self, x: Array) -> Callable[[slice, slice], Array] | None:
-        if not self._is_sharded:
-            return None
-        if not x.is_fully_addressable:
-            raise ValueError(
-                "X is sharded over several processes. Pass each process's rows to "
-                "pca_xp.moments, and fit the sum."
-            )
-        return functools.partial(_gather_block, x, self._first_device)
 
     @property
     def supports_float64(self) -> bool:
@@ -82,16 +98,6 @@ class JaxBackend(Backend):
                 "Fit outside jit, grad and vmap; transform works inside them."
             )
         return np.asarray(x)
-
-    def map_blocks(
-        self,
-        function: Callable[[slice], Array],
-        slices: Sequence[slice],
-        shape: tuple[int, ...],
-        max_workers: int | None = None,
-    ) -> Array:
-        blocks = self.reduce_blocks(lambda rows: [function(rows)], slices, operator.iadd)
-        return jnp.concat(blocks, axis=-2)
 
 
 def _gather_block(x: Array, device: Any, rows: slice, columns: slice) -> Array:

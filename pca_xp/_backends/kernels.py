@@ -132,34 +132,36 @@ class PortableKernels:
         weighted = centered = preprocess(backend, block, preprocessing)
         if block.sqrt_weights is not None:
             weighted = centered * backend.cast(block.sqrt_weights, centered.dtype)
-        sums = backend.compute_column_sums(weighted)
+        sums = backend.linalg.compute_column_sums(weighted)
         if with_gram_matrix:
-            return sums, backend.compute_gram_matrix(centered)
+            return sums, backend.linalg.compute_gram_matrix(centered)
         centered *= centered
-        return sums, backend.compute_column_sums(centered)
+        return sums, backend.linalg.compute_column_sums(centered)
 
     def compute_gram_matrix(
         self, block: Block, preprocessing: Preprocessing, *, is_transposed: bool
     ) -> Array:
         centered = preprocess(self.backend, block, preprocessing)
-        return self.backend.compute_gram_matrix(centered.mT if is_transposed else centered)
+        return self.backend.linalg.compute_gram_matrix(centered.mT if is_transposed else centered)
 
     def apply_gram_matrix(
         self, block: Block, preprocessing: Preprocessing, vectors: Array, *, is_transposed: bool
     ) -> Array:
         centered = preprocess(self.backend, block, preprocessing)
-        return self.backend.apply_gram_matrix(centered.mT if is_transposed else centered, vectors)
+        return self.backend.linalg.apply_gram_matrix(
+            centered.mT if is_transposed else centered, vectors
+        )
 
     def multiply_left(self, block: Block, preprocessing: Preprocessing, vectors: Array) -> Array:
-        return self.backend.matmul(vectors, preprocess(self.backend, block, preprocessing))
+        return self.backend.linalg.matmul(vectors, preprocess(self.backend, block, preprocessing))
 
     def apply_affine_transform(self, values: Array, transform: AffineTransform) -> Array:
         backend = self.backend
         centered = center_input(backend, values, transform)
         if transform.second_factor is None:
-            return backend.multiply_add(centered, transform.matrix, transform.bias)
-        coordinates = backend.matmul(centered, transform.matrix)
-        return backend.multiply_add(coordinates, transform.second_factor, transform.bias)
+            return backend.linalg.multiply_add(centered, transform.matrix, transform.bias)
+        coordinates = backend.linalg.matmul(centered, transform.matrix)
+        return backend.linalg.multiply_add(coordinates, transform.second_factor, transform.bias)
 
 
 @functools.cache

@@ -1,24 +1,18 @@
 """NumPy: threads over blocks, and float32 LAPACK, which NumPy itself runs in float64."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from pca_xp._backends import cost_model, threads
+from pca_xp._backends import cost_model
 from pca_xp._backends.arrays import Array, DType
-from pca_xp._backends.base import (
-    Backend,
-    CountSelector,
-    Eigh,
-    call_padded_eigh,
-    compute_max_magnitude,
-)
-from pca_xp._backends.threads import limit_blas_to_one_thread
+from pca_xp._backends.base import Backend, compute_max_magnitude
+from pca_xp._backends.linalg import CountSelector, Eigh, LinearAlgebra, call_padded_eigh
+from pca_xp._backends.threads import ThreadedExecutor, limit_blas_to_one_thread
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import SolverError
-from pca_xp._core.progress import track_progress
 from pca_xp._core.slicing import divide_rounding_up, split_range_evenly
 
 _MIN_SCIPY_LAPACK_SIZE = 200  # a smaller matrix does not amortize the import of scipy.linalg
@@ -34,7 +28,105 @@ def inspect_numpy_dtype(dtype: DType) -> tuple[str, int]:
     return kind, 8 * dtype.itemsize
 
 
+class NumPyLinearAlgebra(LinearAlgebra):
+    def compute_column_sums(self, x: Array) -> Array:
+        *batch_shape, row_count, column_count = x.shape
+        if x.itemsize == 8 and row_count <= len(_ONES) and x.size < 1 << 13:
+            return _ONES[:row_count] @ x  # a third of the overhead of `sum`
+        if x.size < 1 << 14 or row_count < 2 * _SUM_RUN_LENGTH:
+            return x.sum(axis=-2, dtype=np.float64)
+        if x.strides[-2] == x.itemsize:  # contiguous columns are added pairwise
+            return x.sum(axis=-2).astype(np.float64)
+        # BLAS adds short runs in `x.dtype` several times faster than NumPy converts to float64.
+        stop = row_count - row_count % _SUM_RUN_LENGTH
+        runs = x[..., :stop, :].reshape(*batch_shape, _SUM_RUN_LENGTH, -1)
+        run_sums = np.ones(_SUM_RUN_LENGTH, x.dtype) @ runs
+        sums = run_sums.reshape(*batch_shape, -1, column_count).sum(axis=-2, dtype=np.float64)
+        return sums + x[..., stop:, :].sum(axis=-2, dtype=np.float64)
+
+    def get_diagonal(self, matrix: Array) -> Array:
+        return matrix.diagonal(0, -2, -1)
+
+    def shift_diagonal(self, matrix: Array, shift: float) -> Array:
+        np.einsum("...ii->...i", matrix)[...] += shift  # unlike `diagonal`, a writable view
+        return matrix
+
+    def scale_diagonal(self, matrix: Array, factor: float) -> Array:
+        np.einsum("...ii->...i", matrix)[...] *= factor
+        return matrix
+
+    def multiply_add_large(self, x: Array, matrix: Array, bias: Array) -> Array:
+        # Each block gets its bias while it is in cache, and narrow products use every core.
+        step = max(self.backend.cost_model.block_bytes // (max(matrix.shape) * x.itemsize), 256)
+        if len(x) <= step:
+            return self.multiply_add(x, matrix, bias)
+        result, matrix = np.empty((len(x), matrix.shape[1]), x.dtype), np.ascontiguousarray(matrix)
+
+        def write_rows(rows: slice) -> None:
+            np.add(np.matmul(x[rows], matrix, out=result[rows]), bias, out=result[rows])
+
+        slices = split_range_evenly(len(x), 2 * divide_rounding_up(len(x), 2 * step))
+        self.backend.executor.reduce_blocks(write_rows, slices, lambda *_: None)
+        return result
+
+    def apply_gram_matrix(self, x: Array, vectors: Array) -> Array:
+        if x.strides[-2] == x.itemsize:  # OpenBLAS reads a column-major `x` faster on the left
+            return (x.mT @ (x @ vectors.mT)).mT
+        return super().apply_gram_matrix(x, vectors)
+
+    def compute_gram_matrix(self, x: Array) -> Array:
+        return x.mT @ x  # NumPy calls syrk, which accumulates short runs
+
+    def eigh(
+        self, matrix: Array, select_count: CountSelector | None = None
+    ) -> tuple[HostArray, Array]:
+        if matrix.shape[-1] < _MIN_SCIPY_LAPACK_SIZE:
+            return super().eigh(matrix, select_count)
+        return call_padded_eigh(self.backend, self.compute_unpadded_eigh, matrix, select_count)
+
+    def compute_unpadded_eigh(
+        self, matrix: Array, select_count: CountSelector | None
+    ) -> tuple[HostArray, Array]:
+        size = matrix.shape[-1]
+        if matrix.ndim > 2 or matrix.itemsize == 8:
+            return super().eigh(matrix, select_count)
+        import scipy.linalg  # noqa: F401 - its BLAS must be loaded before it can be limited
+
+        # The thread pools of SciPy's and NumPy's BLAS compete, which costs more at these sizes.
+        with limit_blas_to_one_thread() if size < _MIN_THREADED_LAPACK_SIZE else nullcontext():
+            return self._compute_eigh_in_steps(matrix, select_count)
+
+    def reverse_rows(self, x: Array) -> Array:
+        return x[..., ::-1, :].copy()  # BLAS cannot read a negative stride
+
+    def _compute_eigh_in_steps(
+        self, matrix: Array, select_count: CountSelector | None
+    ) -> tuple[HostArray, Array]:
+        """Run the steps of LAPACK's syevd, but back-transform only the selected eigenvectors."""
+        from scipy.linalg import get_lapack_funcs
+
+        sytrd, stevd, ormqr = get_lapack_funcs(("sytrd", "stevd", "ormqr"), (matrix,))
+        size = len(matrix)
+        # With a leading column of zeros, the reflectors have the layout of a QR decomposition.
+        packed = np.empty((size, size + 1), matrix.dtype, order="F")
+        packed[:, 0], packed[:, 1:] = 0, matrix.T
+        _, diagonal, off_diagonal, tau, _ = sytrd(packed[:, 1:], 1, 64 * size, overwrite_a=True)
+        ascending, rotation, info = stevd(diagonal, off_diagonal)
+        if info:
+            raise SolverError(f"eigh did not converge (LAPACK code {info})")
+        values = self.read_finite(ascending)[::-1]
+        selected = rotation[:, size - select_count(values) :] if select_count else rotation
+        tau, work_size = np.insert(tau, 0, 0), 64 * (size + 65)
+        vectors = ormqr("L", "N", packed[:, :-1], tau, selected, work_size, overwrite_c=True)[0]
+        return values, self.reverse_rows(vectors.T)
+
+    def compute_r_factor(self, x: Array) -> Array:
+        return self.call_linalg("qr", x, mode="r")
+
+
 class NumPyBackend(Backend):
+    linalg_class = NumPyLinearAlgebra
+    executor_class = ThreadedExecutor
     cost_model = cost_model.select_cpu_cost_model()
     supports_float64 = rejects_nonfinite_rows = True
     accumulation_dtype = np.dtype(np.float64)
@@ -81,124 +173,8 @@ class NumPyBackend(Backend):
     def to_contiguous(self, x: Array) -> Array:
         return np.ascontiguousarray(x)
 
-    def compute_column_sums(self, x: Array) -> Array:
-        *batch_shape, row_count, column_count = x.shape
-        if x.itemsize == 8 and row_count <= len(_ONES) and x.size < 1 << 13:
-            return _ONES[:row_count] @ x  # a third of the overhead of `sum`
-        if x.size < 1 << 14 or row_count < 2 * _SUM_RUN_LENGTH:
-            return x.sum(axis=-2, dtype=np.float64)
-        if x.strides[-2] == x.itemsize:  # contiguous columns are added pairwise
-            return x.sum(axis=-2).astype(np.float64)
-        # BLAS adds short runs in `x.dtype` several times faster than NumPy converts to float64.
-        stop = row_count - row_count % _SUM_RUN_LENGTH
-        runs = x[..., :stop, :].reshape(*batch_shape, _SUM_RUN_LENGTH, -1)
-        run_sums = np.ones(_SUM_RUN_LENGTH, x.dtype) @ runs
-        sums = run_sums.reshape(*batch_shape, -1, column_count).sum(axis=-2, dtype=np.float64)
-        return sums + x[..., stop:, :].sum(axis=-2, dtype=np.float64)
-
     def compute_magnitude_bound(self, x: Array) -> float:
         return compute_max_magnitude(x)
-
-    def get_diagonal(self, matrix: Array) -> Array:
-        return matrix.diagonal(0, -2, -1)
-
-    def shift_diagonal(self, matrix: Array, shift: float) -> Array:
-        np.einsum("...ii->...i", matrix)[...] += shift  # unlike `diagonal`, a writable view
-        return matrix
-
-    def scale_diagonal(self, matrix: Array, factor: float) -> Array:
-        np.einsum("...ii->...i", matrix)[...] *= factor
-        return matrix
-
-    def multiply_add_large(self, x: Array, matrix: Array, bias: Array) -> Array:
-        # Each block gets its bias while it is in cache, and narrow products use every core.
-        step = max(self.cost_model.block_bytes // (max(matrix.shape) * x.itemsize), 256)
-        if len(x) <= step:
-            return self.multiply_add(x, matrix, bias)
-        result, matrix = np.empty((len(x), matrix.shape[1]), x.dtype), np.ascontiguousarray(matrix)
-
-        def write_rows(rows: slice) -> None:
-            np.add(np.matmul(x[rows], matrix, out=result[rows]), bias, out=result[rows])
-
-        slices = split_range_evenly(len(x), 2 * divide_rounding_up(len(x), 2 * step))
-        self.reduce_blocks(write_rows, slices, lambda *_: None)
-        return result
-
-    def apply_gram_matrix(self, x: Array, vectors: Array) -> Array:
-        if x.strides[-2] == x.itemsize:  # OpenBLAS reads a column-major `x` faster on the left
-            return (x.mT @ (x @ vectors.mT)).mT
-        return super().apply_gram_matrix(x, vectors)
-
-    def compute_gram_matrix(self, x: Array) -> Array:
-        return x.mT @ x  # NumPy calls syrk, which accumulates short runs
-
-    def eigh(
-        self, matrix: Array, select_count: CountSelector | None = None
-    ) -> tuple[HostArray, Array]:
-        if matrix.shape[-1] < _MIN_SCIPY_LAPACK_SIZE:
-            return super().eigh(matrix, select_count)
-        return call_padded_eigh(self, self.compute_unpadded_eigh, matrix, select_count)
-
-    def compute_unpadded_eigh(
-        self, matrix: Array, select_count: CountSelector | None
-    ) -> tuple[HostArray, Array]:
-        size = matrix.shape[-1]
-        if matrix.ndim > 2 or matrix.itemsize == 8:
-            return super().eigh(matrix, select_count)
-        import scipy.linalg  # noqa: F401 - its BLAS must be loaded before it can be limited
-
-        # The thread pools of SciPy's and NumPy's BLAS compete, which costs more at these sizes.
-        with limit_blas_to_one_thread() if size < _MIN_THREADED_LAPACK_SIZE else nullcontext():
-            return self._compute_eigh_in_steps(matrix, select_count)
-
-    def reverse_rows(self, x: Array) -> Array:
-        return x[..., ::-1, :].copy()  # BLAS cannot read a negative stride
-
-    def _compute_eigh_in_steps(
-        self, matrix: Array, select_count: CountSelector | None
-    ) -> tuple[HostArray, Array]:
-        """Run the steps of LAPACK's syevd, but back-transform only the selected eigenvectors."""
-        from scipy.linalg import get_lapack_funcs
-
-        sytrd, stevd, ormqr = get_lapack_funcs(("sytrd", "stevd", "ormqr"), (matrix,))
-        size = len(matrix)
-        # With a leading column of zeros, the reflectors have the layout of a QR decomposition.
-        packed = np.empty((size, size + 1), matrix.dtype, order="F")
-        packed[:, 0], packed[:, 1:] = 0, matrix.T
-        _, diagonal, off_diagonal, tau, _ = sytrd(packed[:, 1:], 1, 64 * size, overwrite_a=True)
-        ascending, rotation, info = stevd(diagonal, off_diagonal)
-        if info:
-            raise SolverError(f"eigh did not converge (LAPACK code {info})")
-        values = self.read_finite(ascending)[::-1]
-        selected = rotation[:, size - select_count(values) :] if select_count else rotation
-        tau, work_size = np.insert(tau, 0, 0), 64 * (size + 65)
-        vectors = ormqr("L", "N", packed[:, :-1], tau, selected, work_size, overwrite_c=True)[0]
-        return values, self.reverse_rows(vectors.T)
-
-    def compute_r_factor(self, x: Array) -> Array:
-        return self.call_linalg("qr", x, mode="r")
-
-    def reduce_blocks[Item, T](
-        self,
-        function: Callable[[Item], T],
-        items: Sequence[Item],
-        merge: Callable[[T, T], T],
-        *,
-        max_workers: int | None = None,
-    ) -> T:
-        worker_count = threads.select_worker_count(min(len(items), max_workers or len(items)))
-        if worker_count == 1:
-            return super().reduce_blocks(function, items, merge)
-        with track_progress(len(items)) as advance:
-            return threads.reduce_in_threads(function, items, merge, advance, worker_count)
-
-    def limit_blas_threads(self, max_workers: int) -> AbstractContextManager[object]:
-        # BLAS threads spin after each call, and would occupy a core during the next pass.
-        is_threaded = threads.select_worker_count(max_workers) > 1
-        return limit_blas_to_one_thread() if is_threaded else nullcontext()
-
-    def disable_threading(self) -> AbstractContextManager[object]:
-        return threads.disable_threading()
 
 
 NUMPY_BACKEND = NumPyBackend(np, "cpu")
@@ -210,5 +186,5 @@ def call_gpu_eigh(
     """Call `eigh`, or that of the host, which decomposes a small matrix faster than a GPU does."""
     if matrix.ndim > 2 or matrix.shape[-1] > backend.cost_model.max_host_eigh_size:
         return eigh(matrix, select_count)
-    values, vectors = NUMPY_BACKEND.eigh(backend.read_finite(matrix), select_count)
+    values, vectors = NUMPY_BACKEND.linalg.eigh(backend.linalg.read_finite(matrix), select_count)
     return values, backend.from_host(vectors, matrix.dtype)

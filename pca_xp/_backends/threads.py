@@ -14,10 +14,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from pca_xp._backends.base import reduce_sequentially
+from pca_xp._backends.executor import Executor, reduce_sequentially
+from pca_xp._core.progress import track_progress
 from pca_xp._core.slicing import split_range_evenly
 
 type Restore = Callable[[], object]
@@ -194,3 +195,27 @@ def reduce_in_threads[Item, T](
         finally:
             cancelled.set()
             submitted.set()
+
+
+class ThreadedExecutor(Executor):
+    def reduce_blocks[Item, T](
+        self,
+        function: Callable[[Item], T],
+        items: Sequence[Item],
+        merge: Callable[[T, T], T],
+        *,
+        max_workers: int | None = None,
+    ) -> T:
+        worker_count = select_worker_count(min(len(items), max_workers or len(items)))
+        if worker_count == 1:
+            return super().reduce_blocks(function, items, merge)
+        with track_progress(len(items)) as advance:
+            return reduce_in_threads(function, items, merge, advance, worker_count)
+
+    def limit_blas_threads(self, max_workers: int) -> AbstractContextManager[object]:
+        # BLAS threads spin after each call, and would occupy a core during the next pass.
+        is_threaded = select_worker_count(max_workers) > 1
+        return limit_blas_to_one_thread() if is_threaded else nullcontext()
+
+    def disable_threading(self) -> AbstractContextManager[object]:
+        return disable_threading()

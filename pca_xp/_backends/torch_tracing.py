@@ -9,9 +9,27 @@ from contextlib import nullcontext
 import torch
 
 from pca_xp._backends.arrays import AffineTransform, Array, DType, center_input
-from pca_xp._backends.torch import TorchOps, is_reduced_precision_enabled
+from pca_xp._backends.torch import TorchOps
+from pca_xp._backends.torch_linalg import is_reduced_precision_enabled
 
-OPS = TorchOps()
+
+class _TraceableOps(TorchOps):
+    """A stateless substitute for a backend, and for the two products of its `linalg`."""
+
+    xp = torch
+
+    @property
+    def linalg(self) -> "_TraceableOps":
+        return self
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        return a @ b
+
+    def subtract_product(self, x: Array, left: Array, right: Array) -> Array:
+        return x - left @ right
+
+
+OPS = _TraceableOps()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

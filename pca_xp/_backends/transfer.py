@@ -134,7 +134,7 @@ class PinnedCopier(Copier):
 
 def create_copier(backend: Backend) -> Copier:
     """Return a copier for one thread, within the backend's `select_device`."""
-    ops = backend.create_stream_ops()
+    ops = backend.executor.create_stream_ops()
     return Copier(backend) if ops is None else PinnedCopier(backend, ops)
 
 

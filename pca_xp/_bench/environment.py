@@ -29,7 +29,7 @@ def get_package_versions() -> dict[str, str]:
 
 def describe_hardware() -> dict[str, Any]:
     """Return the host's processor, memory and platform. No value identifies the host or a user."""
-    memory_bytes = NUMPY_BACKEND.get_total_memory_bytes()
+    memory_bytes = NUMPY_BACKEND.executor.get_total_memory_bytes()
     return {
         "cpu": _get_cpu_name(),
         "cpu_count": getattr(os, "process_cpu_count", os.cpu_count)(),

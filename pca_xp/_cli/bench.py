@@ -214,7 +214,7 @@ def _validate_workload(workload: Workload, element_count: int) -> None:
     if isinstance(workload.k, int) and workload.k > min(n, d):
         raise ValueError(f"-k must be at most {min(n, d)} for {n} × {d} data; got {workload.k}.")
     byte_count = element_count * np.dtype(workload.dtype).itemsize
-    max_byte_count = _MAX_MEMORY_FRACTION * NUMPY_BACKEND.get_total_memory_bytes()
+    max_byte_count = _MAX_MEMORY_FRACTION * NUMPY_BACKEND.executor.get_total_memory_bytes()
     if byte_count > max_byte_count:
         raise ValueError(
             f"{n:,} × {d:,} {workload.dtype} values exceed {max_byte_count / 1e9:.1f} GB, a third "

@@ -33,7 +33,7 @@ class Subspace(Protocol):
 
 def reduce_tall_rows(backend: Backend, rows: Array) -> Array:
     """Return rows that have the same Gram matrix, and at most 1.5 times as many as columns."""
-    return backend.compute_r_factor(rows) if rows.shape[-2] > 1.5 * rows.shape[-1] else rows
+    return backend.linalg.compute_r_factor(rows) if rows.shape[-2] > 1.5 * rows.shape[-1] else rows
 
 
 class PassCounter:
@@ -100,7 +100,7 @@ class CenteredMatrix:
         )
         merge = select_product_merge(backend, self.length)
         if self.subspaces:
-            return self._reduce_centered(backend.compute_gram_matrix, merge, partition)
+            return self._reduce_centered(backend.linalg.compute_gram_matrix, merge, partition)
         divisor, preprocessing = 1.0, self._product_preprocessing
         if kernels.requires_scaling:  # no element exceeds the largest column norm
             max_norm = round_to_power_of_two(self.standardization.max_diagonal**0.5)
@@ -120,7 +120,7 @@ class CenteredMatrix:
         for subspace in reversed(self.subspaces):
             vectors = subspace.embed_coordinates(vectors)
         if self._centered_data is not None:
-            product = self.backend.apply_gram_matrix(self._centered_data, vectors)
+            product = self.backend.linalg.apply_gram_matrix(self._centered_data, vectors)
         else:
             multiply = operator.methodcaller(
                 "apply_gram_matrix",
@@ -178,8 +178,10 @@ class CenteredMatrix:
         def sum_block(block: Array) -> Array:
             if excluded_basis is not None:
                 basis = backend.cast(excluded_basis, block.dtype)
-                block = backend.subtract_product(block, backend.matmul(block, basis.mT), basis)
-            return backend.xp.sum(backend.compute_column_sums(block * block), axis=-1)
+                block = backend.linalg.subtract_product(
+                    block, backend.linalg.matmul(block, basis.mT), basis
+                )
+            return backend.xp.sum(backend.linalg.compute_column_sums(block * block), axis=-1)
 
         total = self._reduce_centered(sum_block, add_in_place, Partition(min_block_length=256))
         return backend.to_host(total).astype(np.float64)

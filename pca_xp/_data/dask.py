@@ -149,7 +149,7 @@ def _process_chunk[T](
         return None
     source = create_local_source(chunk)
     source.origin = origin
-    with source.backend.enforce_full_precision(), source.backend.disable_threading():
+    with source.backend.enforce_full_precision(), source.backend.executor.disable_threading():
         return function(source if weights is None else source.attach_weights(weights))
 
 

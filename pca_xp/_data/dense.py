@@ -46,7 +46,7 @@ class DenseSource(LocalSource):
             element_count=element_count,
             prefers_transposed=row_count < feature_count,
             is_dense=True,
-            is_plain=not is_small and self.backend.can_use_fast_kernels(self.array),
+            is_plain=not is_small and self.backend.executor.can_use_fast_kernels(self.array),
             is_small=is_small,
             requires_centering=element_count * bits > 8 * model.block_bytes,
         )
@@ -80,7 +80,7 @@ class DenseSource(LocalSource):
         min_block_length: int,
         block_bytes: int | None = None,
     ) -> Array:
-        if not self.backend.can_slice_rows(self.array):
+        if not self.backend.executor.can_slice_rows(self.array):
             return function(self.array)
         return super().map_blocks(function, output_size, min_block_length, block_bytes)
 
@@ -94,7 +94,7 @@ class DenseSource(LocalSource):
             and self.stored_dtype == matrix.dtype == dtype
             and not kernels.requires_scaling
         ):
-            return self.backend.multiply_add_large(self.array, matrix, bias)
+            return self.backend.linalg.multiply_add_large(self.array, matrix, bias)
         return super().map_transform(kernels, transform, dtype)
 
     def select_transform_kernels(
@@ -146,7 +146,7 @@ class RowSubsetSource(LocalSource):
     def traits(self) -> SourceTraits:
         traits = DenseSource(self._array[: self.shape[0]], self.backend).traits
         return traits._replace(
-            is_small=False, is_plain=self.backend.can_use_fast_kernels(self._array)
+            is_small=False, is_plain=self.backend.executor.can_use_fast_kernels(self._array)
         )
 
     def read_block(self, rows: slice, columns: slice) -> Array:

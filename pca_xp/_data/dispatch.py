@@ -34,7 +34,7 @@ def prepare_for_fit(source: Source) -> Source:
     if source.array is None:
         return source
     source.backend.validate_fit_input(source.array)
-    if not (read_block := source.backend.create_shard_reader(source.array)):
+    if not (read_block := source.backend.executor.create_shard_reader(source.array)):
         return source
     if len(shape := source.known_shape) == 2 and shape[0]:
         return SlicedSource(read_block, shape)

@@ -78,8 +78,8 @@ def certify_scatter_matrix(
     for shift in (factor * min_eigenvalue for factor in growth_factors):
         with backend.enforce_full_precision():
             try:
-                backend.read_finite(
-                    backend.get_diagonal(_factorize_correlations(statistics, shift))
+                backend.linalg.read_finite(
+                    backend.linalg.get_diagonal(_factorize_correlations(statistics, shift))
                 )
             except SolverError:
                 continue
@@ -102,8 +102,8 @@ def _factorize_correlations(statistics: SufficientStatistics, shift: float) -> A
     norms, backend = statistics.column_norms, get_backend(statistics.scatter_matrix)
     matrix = statistics.compute_scatter_matrix(np.where(norms > 0, norms, 1.0))
     # Its diagonal is set, so that a constant column does not make it singular.
-    matrix = backend.shift_diagonal(backend.scale_diagonal(matrix, 0.0), 1 - shift)
-    return backend.call_linalg("cholesky", matrix)
+    matrix = backend.linalg.shift_diagonal(backend.linalg.scale_diagonal(matrix, 0.0), 1 - shift)
+    return backend.linalg.call_linalg("cholesky", matrix)
 
 
 def compute_triangular_factor(statistics: SufficientStatistics) -> Array | None:
@@ -112,7 +112,7 @@ def compute_triangular_factor(statistics: SufficientStatistics) -> Array | None:
         return None
     backend = get_backend(statistics.factor)
     with backend.enforce_full_precision():
-        return backend.compute_r_factor(statistics.factor)
+        return backend.linalg.compute_r_factor(statistics.factor)
 
 
 def _factorize_rows(statistics: SufficientStatistics, rows: Source) -> Array:

@@ -219,11 +219,11 @@ def _compute_small_statistics(
     first_row = backend.cast(values[..., 0, :], dtype)
     mean_high = first_row[..., None, :] if is_batched else first_row
     centered = preprocess(backend, Block(values), Preprocessing(mean_high))
-    correction = backend.compute_column_sums(centered) / row_count
+    correction = backend.linalg.compute_column_sums(centered) / row_count
     centered -= correction[..., None, :] if is_batched else correction
-    scatter_matrix = backend.compute_gram_matrix(centered)
+    scatter_matrix = backend.linalg.compute_gram_matrix(centered)
     mean_high, mean_low, squares = backend.read_arrays(
-        first_row, correction, backend.get_diagonal(scatter_matrix)
+        first_row, correction, backend.linalg.get_diagonal(scatter_matrix)
     )
     largest = squares.max(axis=-1)
     smallest = squares.min(axis=-1) if is_per_column else largest

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pca_xp._backends.arrays import Array
-from pca_xp._backends.base import MAX_RUN_LENGTH, Backend
+from pca_xp._backends.base import Backend
+from pca_xp._backends.linalg import MAX_RUN_LENGTH
 from pca_xp._core.slicing import divide_rounding_up, round_up, split_range
 
 # Beyond this size BLAS parallelizes a product well, and one result for each thread is expensive.
@@ -20,7 +21,7 @@ class SourceTraits(NamedTuple):
     prefers_transposed: bool  # whether an iteration on the data should use XXᵀ instead of XᵀX
     batch_size: int = 1
     is_dense: bool = False  # whether its blocks are dense arrays on one device
-    is_plain: bool = False  # see `Backend.can_use_fast_kernels`
+    is_plain: bool = False  # see `Executor.can_use_fast_kernels`
     is_small: bool = False  # see `LocalSource.is_small`
     is_sparse: bool = False
     is_centered: bool = False  # whether the mean has been subtracted already

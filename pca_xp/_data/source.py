@@ -174,7 +174,7 @@ class LocalSource(Source):
 
     def limit_blas_threads(self, partition: Partition) -> AbstractContextManager[object]:
         block_count = len(self.split_blocks(partition))
-        return self.backend.limit_blas_threads(
+        return self.backend.executor.limit_blas_threads(
             min(block_count, partition.max_workers or block_count)
         )
 
@@ -212,7 +212,9 @@ class LocalSource(Source):
             self.split_blocks(partition),
             self.max_workers or partition.max_workers,
         )
-        return self.backend.reduce_blocks(process_slice, slices, merge, max_workers=max_workers)
+        return self.backend.executor.reduce_blocks(
+            process_slice, slices, merge, max_workers=max_workers
+        )
 
     def map_blocks(
         self,
@@ -228,7 +230,7 @@ class LocalSource(Source):
         all_columns = slice(0, feature_count)
         if len(slices) == 1:
             return function(self.read_block(slices[0], all_columns))
-        return self.backend.map_blocks(
+        return self.backend.executor.map_blocks(
             lambda rows: function(self.read_block(rows, all_columns)),
             slices,
             (*batch_shape, row_count, output_size),
@@ -261,7 +263,7 @@ class LocalSource(Source):
                 sum_block, lambda a, b: (a[0] + b[0], merge(a[1], b[1])), partition
             )
         if with_gram_matrix:
-            return ColumnSums(sums, backend.get_diagonal(second_moments), second_moments)
+            return ColumnSums(sums, backend.linalg.get_diagonal(second_moments), second_moments)
         return ColumnSums(sums, second_moments, None)
 
     def apply_gram_matrix(

@@ -40,14 +40,14 @@ class _RowPartitionedCsr:
 
     def multiply_dense(self, dense: Array) -> Array:
         dense = self._backend.to_contiguous(dense)
-        products = self._backend.reduce_blocks(
+        products = self._backend.executor.reduce_blocks(
             lambda part: [part[1].multiply_dense(dense)], self.parts, operator.iadd
         )
         return products[0] if len(products) == 1 else self._backend.xp.concat(products)
 
     def multiply_transposed(self, dense: Array) -> Array:
         dense = self._backend.to_contiguous(dense)
-        return self._backend.reduce_blocks(
+        return self._backend.executor.reduce_blocks(
             lambda part: part[1].multiply_transposed(dense[part[0]]), self.parts, operator.iadd
         )
 
@@ -125,7 +125,9 @@ class SparseSource(LocalSource):
             terms = is_counted, weights, weights * entries, weights * entries * entries
             return xp.stack([matrix.sum_by_column(term) for term in terms])
 
-        totals = backend.reduce_blocks(sum_stored_entries, self._partitioned.parts, operator.iadd)
+        totals = backend.executor.reduce_blocks(
+            sum_stored_entries, self._partitioned.parts, operator.iadd
+        )
         entry_counts, entry_weights, sums, squares = totals
         has_zeros = entry_counts < self.positive_weight_row_count
         zero_weights = xp.where(has_zeros, self.weight_sum - entry_weights, 0.0)
@@ -160,7 +162,7 @@ class SparseSource(LocalSource):
             gram_matrix[slices[i], slices[j]], gram_matrix[slices[j], slices[i]] = tile, tile.mT
 
         pairs = list(itertools.combinations_with_replacement(range(len(slices)), 2))
-        backend.reduce_blocks(multiply_panels, pairs, lambda *_: None)
+        backend.executor.reduce_blocks(multiply_panels, pairs, lambda *_: None)
         return gram_matrix
 
     def apply_gram_matrix(
@@ -226,7 +228,7 @@ class SparseSource(LocalSource):
         if self.sqrt_weights is not None:
             columns = columns * self.sqrt_weights
         product = self._partitioned.multiply_transposed(columns)
-        product -= implicit.mean_high.mT * self.backend.compute_column_sums(columns)
+        product -= implicit.mean_high.mT * self.backend.linalg.compute_column_sums(columns)
         if implicit.scale is not None:
             product /= implicit.scale.mT
         return product

@@ -79,7 +79,7 @@ class SlicedSource(Source):
         slices = split_range(self.known_shape[axis], self._select_step(axis))
         process = functools.partial(self._process_range, function, axis)
         try:
-            return self.backend.reduce_blocks(process, slices, merge, max_workers=1)
+            return self.backend.executor.reduce_blocks(process, slices, merge, max_workers=1)
         except NonFiniteError:
             if by_columns:  # report the first one, with its column in the whole matrix
                 self.validate_finite()
@@ -90,7 +90,9 @@ class SlicedSource(Source):
     ) -> Array:
         process = functools.partial(self._process_range, function, 0)
         slices = split_range(self.known_shape[0], self._select_step(0))
-        return self.backend.map_blocks(process, slices, (self.known_shape[0], output_size), 1)
+        return self.backend.executor.map_blocks(
+            process, slices, (self.known_shape[0], output_size), 1
+        )
 
     def _select_step(self, axis: int) -> int:
         line_bytes = self.known_shape[1 - axis] * self.backend.get_bits(self.stored_dtype) // 8

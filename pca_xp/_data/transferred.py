@@ -58,7 +58,9 @@ class TransferSource(LocalSource):
         self.host_source, self._uploader = host_source, BlockUploader(host_source, backend)
         super().__init__(backend, host_source.known_shape, self._uploader.dtype)
         self._resident: _ResidentCopy | None = None
-        is_resident = self.byte_count < _MAX_RESIDENT_FRACTION * backend.get_free_memory_bytes()
+        is_resident = (
+            self.byte_count < _MAX_RESIDENT_FRACTION * backend.executor.get_free_memory_bytes()
+        )
         if is_resident and backend.can_assign_items:
             with backend.select_device():
                 array = backend.xp.empty(self.shape, dtype=self.stored_dtype, device=backend.device)

@@ -154,12 +154,12 @@ def validate_row_count(row_count: int, weight_sum: Any) -> None:
 
 
 def can_allocate(backend: Backend, byte_count: float) -> bool:
-    return byte_count < _MIN_CHECKED_BYTES or byte_count < backend.get_total_memory_bytes()
+    return byte_count < _MIN_CHECKED_BYTES or byte_count < backend.executor.get_total_memory_bytes()
 
 
 def validate_memory(backend: Backend, byte_count: float, subject: str, remedy: str) -> None:
     if not can_allocate(backend, byte_count):
         raise MemoryError(
             f"{subject} needs about {byte_count / 1e9:,.1f} GB, but the device has "
-            f"{backend.get_total_memory_bytes() / 1e9:,.1f} GB. {remedy}"
+            f"{backend.executor.get_total_memory_bytes() / 1e9:,.1f} GB. {remedy}"
         )

@@ -135,7 +135,10 @@ class RotatedComponents:
         weights, dtype = np.linalg.inv(self._matrix).T, get_result_dtype(source)
 
         def rotate_scores(chunk: LocalSource) -> Array:
-            backend, product_dtype = chunk.backend, chunk.backend.get_product_dtype(chunk.dtype)
+            backend, product_dtype = (
+                chunk.backend,
+                chunk.backend.linalg.get_product_dtype(chunk.dtype),
+            )
             matrix = backend.from_host(weights, product_dtype)
             return chunk.map_blocks(
                 lambda rows: backend.cast(backend.cast(rows, product_dtype) @ matrix, dtype),

@@ -140,11 +140,13 @@ def _compute_left_vectors(model: Model, images: Array) -> Array:
     constants, values = backend.detach(columns), model.host_vectors.singular_values
     if (values[..., -1] > _MIN_CHOLESKY_FLOOR_MULTIPLE * model.floor * values[..., 0]).all():
         identity = backend.eye(model.component_count, model.dtype)
-        gram_matrix = backend.compute_gram_matrix(constants)
-        left = backend.matmul(constants, backend.solve_cholesky_factor(gram_matrix, identity).mT)
+        gram_matrix = backend.linalg.compute_gram_matrix(constants)
+        left = backend.linalg.matmul(
+            constants, backend.linalg.solve_cholesky_factor(gram_matrix, identity).mT
+        )
     else:  # Householder QR also completes the basis beyond the rank
-        basis, factor = backend.call_linalg("qr", constants)
-        left = xp.where(backend.get_diagonal(factor)[..., None, :] < 0, -basis, basis)
+        basis, factor = backend.linalg.call_linalg("qr", constants)
+        left = xp.where(backend.linalg.get_diagonal(factor)[..., None, :] < 0, -basis, basis)
     if not backend.requires_gradient(columns):
         return left
     # Orthonormalizing only corrects rounding errors, so the derivative is that of Av/σ.

@@ -102,7 +102,7 @@ def _select_dtype(model: Model) -> DType:
     values = vectors.singular_values
     is_well_conditioned = (values[..., -1] >= _MIN_FLOAT32_RATIO * values[..., 0]).all()
     return (
-        backend.get_product_dtype(model.dtype)
+        backend.linalg.get_product_dtype(model.dtype)
         if is_well_conditioned
         else backend.accumulation_dtype
     )
@@ -124,8 +124,8 @@ def _compute_data_gradient(
         1.5 * precise_vectors - (precise_vectors @ precise_vectors.mT / 2) @ precise_vectors
     )
     vectors = backend.cast(precise_vectors, data.dtype)
-    scores = backend.matmul(data, vectors.mT)
-    discarded = functools.cache(lambda: backend.subtract_product(data, scores, vectors))
+    scores = backend.linalg.matmul(data, vectors.mT)
+    discarded = functools.cache(lambda: backend.linalg.subtract_product(data, scores, vectors))
 
     def upload(factors: HostArray) -> Array:
         return backend.from_host(factors, dtype)
@@ -158,8 +158,8 @@ def _compute_data_gradient(
             adjoint += solutions - (solutions @ precise_vectors.mT) @ precise_vectors
 
     adjoint, concat = backend.cast(adjoint, data.dtype), backend.xp.concat
-    left = concat([backend.matmul(data, adjoint.mT), scores], axis=-1)
-    gradient = backend.matmul(left, concat([vectors, adjoint], axis=-2))
+    left = concat([backend.linalg.matmul(data, adjoint.mT), scores], axis=-1)
+    gradient = backend.linalg.matmul(left, concat([vectors, adjoint], axis=-2))
     if "discarded_norm" in gradients:
         norms = model.host_vectors.discarded_norm[..., None] / scale_factors
         factor = gradients["discarded_norm"] * upload(scale_factors * _invert_gaps(norms, floor))
@@ -172,7 +172,7 @@ def _compute_min_gaps(
 ) -> HostArray:
     """Return the distance from each eigenvalue up to which another one counts as tied with it."""
     # The rounding of an eigenvalue scales with the columns that its vector loads on.
-    column_squares = backend.cast(backend.compute_squared_norms(data.mT), vectors.dtype)
+    column_squares = backend.cast(backend.linalg.compute_squared_norms(data.mT), vectors.dtype)
     column_norms = np.sqrt(backend.to_host(vectors**2 @ column_squares[..., None]))
     rounding = model.floor * values.clip(model.floor) * (10 * column_norms).clip(max=1.0)
     # The guarantee does not tell closer eigenvalues apart.

@@ -55,7 +55,7 @@ class _Likelihood:
     def __init__(self, correlations: Array, max_rank: int, factor_count: int) -> None:
         self.backend = backend = get_backend(correlations)
         self.correlations, self.factor_count = correlations, factor_count
-        self.eigenvalues, vectors = backend.eigh(correlations)
+        self.eigenvalues, vectors = backend.linalg.eigh(correlations)
         self.eigenvectors = backend.to_host(vectors)
         roots = np.sqrt(self.eigenvalues[:max_rank, None].clip(0))
         self.root = backend.from_host(roots * self.eigenvectors[:max_rank], correlations.dtype)
@@ -65,9 +65,9 @@ class _Likelihood:
         backend, (rank, size) = self.backend, self.root.shape
         scales = backend.from_host(uniquenesses[None, :] ** -0.5, self.root.dtype)
         if 2 * rank > size and np.sum(1 / uniquenesses) < _MAX_EIGH_TRACE:
-            values, vectors = backend.eigh(self.correlations * scales * scales.mT)
+            values, vectors = backend.linalg.eigh(self.correlations * scales * scales.mT)
             return values, backend.to_host(vectors)
-        values, vectors = backend.svd(self.root * scales)
+        values, vectors = backend.linalg.svd(self.root * scales)
         return values**2, backend.to_host(vectors)
 
     def compute_pca_starts(self, column_norms: HostArray) -> list[HostArray]:
@@ -113,7 +113,7 @@ class _Likelihood:
             return objective, gradient * (1 + offset / uniquenesses)
 
         options = {"ftol": 0, "gtol": _GRADIENT_TOLERANCE, "maxcor": 30, "maxiter": MAX_ITERATIONS}
-        with self.backend.limit_blas_threads(2):
+        with self.backend.executor.limit_blas_threads(2):
             result = minimize(
                 evaluate_logarithms,
                 np.log(start.clip(0) + offset).clip(low, high),

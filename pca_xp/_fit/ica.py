@@ -124,7 +124,9 @@ def unmix_scores(
         sample = _create_sample(parts, fraction, options, generator)
         stages.insert(0, ("fastica_sample", [sample], _MAX_SAMPLE_ITERATIONS))
     for name, rows, max_iterations in stages:
-        with backend.limit_blas_threads(len(rows[0].split_blocks(_select_partition(rows[0])))):
+        with backend.executor.limit_blas_threads(
+            len(rows[0].split_blocks(_select_partition(rows[0])))
+        ):
             rotation, count, change = _iterate(rows, rotation, ica, max_iterations)
         attempt = SolverAttempt(
             solver=name,
@@ -132,7 +134,7 @@ def unmix_scores(
             outcome="converged" if change is None else "budget_exceeded",
             iteration_count=count,
             pass_count=count if rows is parts else 0,
-            dtype=backend.get_dtype_name(backend.get_product_dtype(rows[0].dtype)),
+            dtype=backend.get_dtype_name(backend.linalg.get_product_dtype(rows[0].dtype)),
             kernels="portable",
         )
         attempts.append(attempt)
@@ -187,23 +189,23 @@ def _compute_update(
     omits it, and multiplies in float32.
     """
     backend, weight_sum = parts[0].backend, sum(part.weight_sum for part in parts)
-    dtype = backend.get_product_dtype(backend.float32 if is_preliminary else parts[0].dtype)
+    dtype = backend.linalg.get_product_dtype(backend.float32 if is_preliminary else parts[0].dtype)
     unmixing = rotation * (weight_sum / (weight_sum - 1)) ** 0.5  # so that E[y²] is 1
     matrix = backend.from_host(np.ascontiguousarray(unmixing.T), dtype)
 
     def sum_block(block: Block) -> Array:
-        sources = backend.matmul(backend.cast(block.values, dtype), matrix)
+        sources = backend.linalg.matmul(backend.cast(block.values, dtype), matrix)
         values, terms = contrast.evaluate(backend.xp, sources)
         if block.sqrt_weights is not None:
             weights = backend.cast(block.sqrt_weights**2, dtype)
             values, terms = values * weights, terms * weights
         sums = [
-            backend.compute_column_sums(terms)[None, :],
-            backend.multiply_columns(sources, values),
+            backend.linalg.compute_column_sums(terms)[None, :],
+            backend.linalg.multiply_columns(sources, values),
         ]
         if not is_preliminary:
             sources *= sources
-            sums.append(backend.multiply_columns(sources, terms))
+            sums.append(backend.linalg.multiply_columns(sources, terms))
         return backend.xp.concat([backend.cast(s, backend.accumulation_dtype) for s in sums])
 
     sums = (part.reduce_blocks(sum_block, add_in_place, _select_partition(part)) for part in parts)

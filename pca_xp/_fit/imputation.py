@@ -334,13 +334,13 @@ class _Iteration:
             if block.sqrt_weights is not None:
                 rows = rows * block.sqrt_weights
                 weighted = rows * block.sqrt_weights
-            scores = backend.matmul(rows, basis.mT)
-            residuals = backend.subtract_product(rows, scores[:, :count], basis[:count, :])
+            scores = backend.linalg.matmul(rows, basis.mT)
+            residuals = backend.linalg.subtract_product(rows, scores[:, :count], basis[:count, :])
             residuals *= residuals
             sums = [xp.sum(terms, axis=0) for terms in (weighted, rows * rows, residuals)]
             return xp.concat([xp.stack(sums), scores.mT @ rows])
 
-        return backend.read_finite(
+        return backend.linalg.read_finite(
             self._source.reduce_blocks(sum_block, add_in_place, self.partition)
         )
 

@@ -147,8 +147,8 @@ def _compute_residuals(model: Model, block: Block, unit: float) -> tuple[Array, 
     """Return the scores of the block, and its residuals divided by `unit`."""
     backend = model.backend
     centered = preprocess(backend, block, model.preprocessing)
-    scores = backend.matmul(centered, model.components.mT)
-    return scores, backend.subtract_product(centered, scores, model.components) / unit
+    scores = backend.linalg.matmul(centered, model.components.mT)
+    return scores, backend.linalg.subtract_product(centered, scores, model.components) / unit
 
 
 def _compute_distances(model: Model, source: Source, unit: float) -> _Distances:
@@ -158,7 +158,8 @@ def _compute_distances(model: Model, source: Source, unit: float) -> _Distances:
     def measure_block(block: Block) -> list[HostArray]:
         scores, residuals = _compute_residuals(model, Block(block.values), unit)
         norms = [
-            backend.compute_squared_norms(x) for x in (whiten_scores(model, scores), residuals)
+            backend.linalg.compute_squared_norms(x)
+            for x in (whiten_scores(model, scores), residuals)
         ]
         roots = (
             backend.xp.ones_like(norms[0])
@@ -258,7 +259,7 @@ def _compute_spectral_moments(
 
     def summarize_block(block: Block) -> list[Array]:
         residuals = _compute_residuals(model, block._replace(columns=None), unit)[1]
-        return [residuals if is_wide else backend.compute_gram_matrix(residuals)]
+        return [residuals if is_wide else backend.linalg.compute_gram_matrix(residuals)]
 
     def merge_parts(first: list[Array], second: list[Array]) -> list[Array]:
         return first + second if is_wide else [add_in_place(first[0], second[0])]
@@ -267,8 +268,10 @@ def _compute_spectral_moments(
     parts = source.reduce_chunks(
         lambda chunk: chunk.reduce_blocks(summarize_block, merge_parts, partition), merge_parts
     )
-    matrix = backend.compute_gram_matrix(xp.concat(parts).mT) if is_wide else parts[0]
-    matrix = matrix * (size / xp.sum(backend.get_diagonal(matrix)))  # the mean eigenvalue is then 1
+    matrix = backend.linalg.compute_gram_matrix(xp.concat(parts).mT) if is_wide else parts[0]
+    matrix = matrix * (
+        size / xp.sum(backend.linalg.get_diagonal(matrix))
+    )  # the mean eigenvalue is then 1
     squares, cubes = (float(xp.sum(matrix * product)) for product in (matrix, matrix @ matrix))
     second, third = squares - size, cubes - 3 * squares + 2 * size
     return 2 * second / (size * (size + 2)), 8 * third / (size * (size + 2) * (size + 4))

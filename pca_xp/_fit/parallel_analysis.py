@@ -70,11 +70,13 @@ def simulate_thresholds(model: Model, seed: int, observed: Array | None = None) 
     spectra = []
     for _ in range(int(sample_count)):
         sample = draw_sample(rng)
-        lengths = backend.compute_row_norms(sample.mT)
+        lengths = backend.linalg.compute_row_norms(sample.mT)
         sample = sample * (relative_norms / xp.where(lengths > 0, lengths, 1.0))
-        gram_matrix = backend.compute_gram_matrix(sample if size == feature_count else sample.mT)
-        spectra.append(backend.call_linalg("eigvalsh", gram_matrix))
-    eigenvalues = np.sort(backend.read_finite(xp.stack(spectra)))[:, ::-1]
+        gram_matrix = backend.linalg.compute_gram_matrix(
+            sample if size == feature_count else sample.mT
+        )
+        spectra.append(backend.linalg.call_linalg("eigvalsh", gram_matrix))
+    eigenvalues = np.sort(backend.linalg.read_finite(xp.stack(spectra)))[:, ::-1]
     quantiles = np.quantile(eigenvalues, _QUANTILE, axis=0).clip(min=0)
     quantiles = np.pad(quantiles, (0, model.component_count))[: model.component_count]
     return unit * np.sqrt(quantiles / degrees_of_freedom)

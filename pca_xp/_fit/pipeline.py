@@ -293,7 +293,7 @@ def _fit_batches(source: DenseSource, options: Options) -> Model:
         )
 
     try:
-        models = backend.reduce_blocks(
+        models = backend.executor.reduce_blocks(
             lambda indices: [_run_pipeline(select_part(indices), options)],
             split_range(batch_size, min(max(part_size, 1), MAX_BATCH_SIZE)),
             operator.iadd,

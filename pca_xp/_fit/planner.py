@@ -130,7 +130,7 @@ def _create_request(
         requires_float64_products=requires_float64_products or is_stream,
         is_stream=is_stream,
         rounds_float32=traits.bits == 32
-        and backend.get_product_dtype(backend.float32) != backend.float32,
+        and backend.linalg.get_product_dtype(backend.float32) != backend.float32,
         step_factor=_SPARSE_STEP_FACTORS[options.standardize] if traits.is_sparse else 1.0,
         # A dense matrix that is not centered is typically one of weights, not of samples.
         has_slow_decay=not (options.center or traits.is_sparse),

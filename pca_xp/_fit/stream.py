@@ -125,7 +125,7 @@ def _select_kernels(
     if traits.bits != 32 or row_count <= 2 * component_count or not backend.supports_float64:
         return None
     float64_kernels = get_portable_kernels(backend, backend.accumulation_dtype)
-    portable = get_portable_kernels(backend, backend.get_product_dtype(backend.float32))
+    portable = get_portable_kernels(backend, backend.linalg.get_product_dtype(backend.float32))
     shape, candidates = (
         (traits.row_count, traits.feature_count),
         [float64_kernels, *get_fast_kernels(backend)],

@@ -35,7 +35,7 @@ def convert_for_source(model: Model, source: Source) -> Model:
 
 def compute_hotelling_t2(model: Model, source: Source) -> Array:
     model = convert_for_source(model, source)
-    compute_norms = model.backend.compute_squared_norms
+    compute_norms = model.backend.linalg.compute_squared_norms
     validate_whitening_range(model)  # now, even if the result is lazy
     return map_centered_rows(
         model, source, lambda _, scores: compute_norms(whiten_scores(model, scores))
@@ -51,7 +51,7 @@ def compute_residuals(model: Model, source: Source, indices: list[int] | None = 
     """Return the rows minus their reconstruction, or with `indices` minus only those components."""
     model = convert_for_source(model, source)
     subtract = create_subtraction(
-        model.backend.xp, model.backend, _get_preprocessing(model), model.components, indices
+        model.backend, _get_preprocessing(model), model.components, indices
     )
     return map_rows(model, source, subtract, model.feature_count, get_result_dtype(source))
 
@@ -69,22 +69,22 @@ def _get_preprocessing(model: Model) -> Preprocessing:
 
 
 def create_subtraction(
-    xp: Any, ops: Any, preprocessing: Preprocessing, components: Array, indices: list[int] | None
+    ops: Any, preprocessing: Preprocessing, components: Array, indices: list[int] | None
 ) -> Callable[[Array], Array]:
     """Return `compute_residuals` as a function of a block. Stateless `ops` make it traceable."""
     scale = preprocessing.scale
     if indices is not None:
         # Slices, because indexing by a list would upload it to the device.
         selected = [components[..., index : index + 1, :] for index in indices]
-        components = xp.concat(selected or [components[..., :0, :]], axis=-2)
+        components = ops.xp.concat(selected or [components[..., :0, :]], axis=-2)
 
     def subtract_components(values: Array) -> Array:
         centered = preprocess(ops, Block(values), preprocessing)
-        scores = ops.matmul(centered, components.mT)
+        scores = ops.linalg.matmul(centered, components.mT)
         if indices is not None:  # from the raw values, which keep the mean
             directions = components if scale is None else components * scale
-            return ops.subtract_product(ops.cast(values, scores.dtype), scores, directions)
-        residuals = ops.subtract_product(centered, scores, components)
+            return ops.linalg.subtract_product(ops.cast(values, scores.dtype), scores, directions)
+        residuals = ops.linalg.subtract_product(centered, scores, components)
         return residuals if scale is None else residuals * scale
 
     return subtract_components
@@ -94,8 +94,10 @@ def compute_squared_residuals(
     model: Model, centered: Array, scores: Array, unit: Array | None = None
 ) -> Array:
     """Return the squared distance of each row from its reconstruction, measured in `unit`."""
-    residuals = model.backend.subtract_product(centered, scores, model.components)
-    return model.backend.compute_squared_norms(residuals if unit is None else residuals / unit)
+    residuals = model.backend.linalg.subtract_product(centered, scores, model.components)
+    return model.backend.linalg.compute_squared_norms(
+        residuals if unit is None else residuals / unit
+    )
 
 
 def map_centered_rows(
@@ -105,7 +107,9 @@ def map_centered_rows(
 
     def map_block(values: Array) -> Array:
         centered = preprocess(model.backend, Block(values), model.preprocessing)
-        return function(centered, model.backend.matmul(centered, model.components.mT))[..., None]
+        return function(centered, model.backend.linalg.matmul(centered, model.components.mT))[
+            ..., None
+        ]
 
     return map_rows(model, source, map_block, 1, source.dtype)[..., 0]
 
@@ -158,7 +162,7 @@ def compute_log_likelihood(model: Model, source: Source) -> Array:
         log_volume = log_volume + xp.sum(xp.log(model.scale), axis=-1)
 
     def evaluate_rows(centered: Array, scores: Array) -> Array:
-        distances = backend.compute_squared_norms(whiten_scores(model, scores))
+        distances = backend.linalg.compute_squared_norms(whiten_scores(model, scores))
         if discarded_count:
             distances = distances + compute_squared_residuals(
                 model, centered, scores, noise_deviation
@@ -196,7 +200,7 @@ def _build_from_spectrum(
     scaled = model.scale_by_spectrum(
         components.mT, eigenvalues - other_eigenvalue, exponent * eigenvalues
     )
-    matrix = backend.matmul(scaled, components)
+    matrix = backend.linalg.matmul(scaled, components)
     matrix += backend.eye(size, model.dtype) * other_eigenvalue
     return matrix if scale is None else matrix * scale * scale.mT
 

@@ -95,7 +95,7 @@ def complete_centered_rows(
     centered = preprocess(backend, Block(values), preprocessing)
     centered *= observed
     solutions = regress_rows(backend, ridge, centered, observed, previous)
-    estimates = backend.matmul(*solutions)
+    estimates = backend.linalg.matmul(*solutions)
     estimates *= backend.cast(~is_observed, dtype)  # faster than `where` on a random mask
     estimates += centered
     return estimates, solutions
@@ -207,14 +207,14 @@ def regress_rows(
     `observed` is 1 or 0 for each entry, and `centered` is 0 wherever `observed` is.
     """
     xp, loadings = backend.xp, ridge.loadings
-    targets = backend.matmul(centered, loadings.mT)
+    targets = backend.linalg.matmul(centered, loadings.mT)
     if backend.is_transformed(targets):  # the control flow must not depend on the values
         return RowSolutions(_solve_directly(backend, ridge, targets, observed), loadings)
     solve, arrays = functools.partial(_solve_directly, backend, ridge), [targets, observed]
     if ridge.is_iterative:
         solve, guesses = functools.partial(_solve_iteratively, backend, ridge), targets * 0
         if previous is not None:  # project the previous fit on the loadings, which are orthogonal
-            squares = backend.compute_squared_norms(loadings)
+            squares = backend.linalg.compute_squared_norms(loadings)
             guesses = previous.coefficients @ _divide_safely(
                 xp, previous.loadings @ loadings.mT, squares
             )

@@ -108,8 +108,8 @@ def compute_cos2(model: Model, source: Source) -> Array:
         centered = preprocess(backend, Block(values), model.preprocessing)
         largest = backend.detach(xp.max(xp.abs(centered), axis=-1, keepdims=True))
         centered = centered / xp.where(largest == 0, 1.0, largest)  # its square may overflow
-        squares = backend.compute_squared_norms(centered)[..., None]
-        return backend.matmul(centered, model.components.mT) ** 2 / xp.clip(squares, min=1.0)
+        squares = backend.linalg.compute_squared_norms(centered)[..., None]
+        return backend.linalg.matmul(centered, model.components.mT) ** 2 / xp.clip(squares, min=1.0)
 
     return map_rows(model, source, map_block, model.component_count, source.dtype)
 
@@ -125,14 +125,14 @@ def compute_principal_angles(first: Model, second: Model) -> Array:
     def orthonormalize_components(model: Model) -> Array:
         # The rounding of the components to float32 would otherwise count as an angle.
         rows = backend.transfer_array(model.components, model.backend, dtype)
-        return backend.solve_cholesky_factor(rows @ rows.mT, rows)
+        return backend.linalg.solve_cholesky_factor(rows @ rows.mT, rows)
 
     with backend.enforce_full_precision():
         models = sorted((first, second), key=lambda model: model.component_count)
         smaller, larger = map(orthonormalize_components, models)
         overlaps = smaller @ larger.mT
-        cosines = backend.call_linalg("svdvals", overlaps)
-        sines = backend.call_linalg("svdvals", smaller - overlaps @ larger)
+        cosines = backend.linalg.call_linalg("svdvals", overlaps)
+        sines = backend.linalg.call_linalg("svdvals", smaller - overlaps @ larger)
         angles = xp.atan2(xp.flip(sines, axis=-1), cosines)
         return first.backend.transfer_array(angles, backend, first.dtype)
 
@@ -173,7 +173,7 @@ def _correlate_columns(scores: Array, other: LocalSource, weights: Array | None)
             totals > 0, totals, 1.0
         )
         weighted = columns * entry_weights
-        squares = variations * backend.compute_row_products(weighted, columns)[:, None]
+        squares = variations * backend.linalg.compute_row_products(weighted, columns)[:, None]
         is_defined = (squares > 0) & (variations > 100 * backend.get_eps(dtype) * score_squares)
         correlations = (weighted @ scores) / xp.sqrt(xp.where(is_defined, squares, 1.0))
         return [xp.where(is_defined, xp.clip(correlations, -1.0, 1.0), 0.0)]

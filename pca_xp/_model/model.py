@@ -170,7 +170,7 @@ class Model:
         """
         if self.tie_coupling is None:
             return rows * values
-        return rows * values + self.backend.matmul(rows, self.tie_coupling * log_derivatives)
+        return rows * values + self.backend.linalg.matmul(rows, self.tie_coupling * log_derivatives)
 
     def read_host_vectors(self) -> HostVectors:
         """Return the vectors as the device has rounded them."""

@@ -46,7 +46,10 @@ def select_optimizations(model: Model, whitening: Whitening) -> TransformOptimiz
         return TransformOptimizations(can_fold_mean=False, can_split=False, can_fold_scale=False)
     if not largest.all():
         return TransformOptimizations(not mean.any(), can_split=False)
-    compute_squared_norms, values = NUMPY_BACKEND.compute_squared_norms, singular_values / largest
+    compute_squared_norms, values = (
+        NUMPY_BACKEND.linalg.compute_squared_norms,
+        singular_values / largest,
+    )
     relative_mean = (mean if scale is None else mean / scale) / largest
     mean_norm = np.sqrt(compute_squared_norms(relative_mean)[..., None] * model.weight_sum)[..., 0]
     data_norm = np.sqrt(compute_squared_norms(values) + (discarded_norm / largest)[..., 0] ** 2)
@@ -94,7 +97,7 @@ def create_forward_transform(
     model: Model, whitening: Whitening, *, fold_scale: bool = True
 ) -> AffineTransform:
     """Return the map from rows to scores. It subtracts the mean before the product."""
-    matrix, second_factor, multiply = model.components.mT, None, model.backend.matmul
+    matrix, second_factor, multiply = model.components.mT, None, model.backend.linalg.matmul
     mean_low = model.mean_low
     if model.scale is not None and fold_scale:
         matrix = matrix / model.scale.mT
@@ -114,9 +117,9 @@ def create_forward_transform(
 
 def fold_mean_into_bias(backend: Backend, transform: AffineTransform) -> AffineTransform:
     """Return the same map without a subtraction, which is accurate only for a small mean."""
-    image = backend.matmul(transform.mean, transform.matrix)
+    image = backend.linalg.matmul(transform.mean, transform.matrix)
     if transform.second_factor is not None:
-        image = backend.matmul(image, transform.second_factor)
+        image = backend.linalg.matmul(image, transform.second_factor)
     return transform._replace(mean=None, bias=transform.bias - image)
 
 
@@ -125,7 +128,7 @@ def create_inverse_transform(model: Model, whitening: Whitening) -> AffineTransf
     if whitening.kind:
         matrix = unwhiten_scores(model, matrix.mT, whitening.eps).mT
     if model.mixing is not None:
-        matrix = model.backend.matmul(model.mixing, matrix)
+        matrix = model.backend.linalg.matmul(model.mixing, matrix)
     if model.scale is not None:
         matrix = matrix * model.scale
     if whitening.kind == "zca":
@@ -187,7 +190,7 @@ def apply_to_few_rows(backend: Backend, x: Array, transform: AffineTransform) ->
         or element_count <= backend.cost_model.max_small_input_elements
     )
     if is_small and shape[-1] == size and x.dtype == matrix.dtype:
-        return backend.transform_few_rows(x, mean, matrix, bias)
+        return backend.linalg.transform_few_rows(x, mean, matrix, bias)
     return None
 
 
@@ -210,8 +213,8 @@ def _get_cached_transform(
         if can_fold_mean and fold_scale:
             portable = fold_mean_into_bias(backend, split)
     variants = TransformVariants(portable, split if can_split else None)
-    if is_constant and not backend.is_capturing():  # a capture has not computed the arrays
-        backend.synchronize()  # the next call may be on another stream
+    if is_constant and not backend.executor.is_capturing():  # a capture has not computed the arrays
+        backend.executor.synchronize()  # the next call may be on another stream
         model.transform_cache[key] = variants
     return variants
 
@@ -219,4 +222,4 @@ def _get_cached_transform(
 def _combine_factors(backend: Backend, first: Array, second: Array) -> tuple[Array, Array | None]:
     """Return the product of two matrices, or both if their product has more elements."""
     size, rank = first.shape[-2:]
-    return (backend.matmul(first, second), None) if 2 * rank >= size else (first, second)
+    return (backend.linalg.matmul(first, second), None) if 2 * rank >= size else (first, second)

@@ -44,8 +44,10 @@ def orthonormalize_block(
 def _compute_host_eigenpairs(backend: Backend, matrix: Array) -> tuple[HostArray, HostArray]:
     """NumPy decomposes a small matrix in less time than a device needs to start."""
     if backend.cost_model.read_seconds or matrix.shape[-1] <= _MAX_UNTHREADED_EIGH_SIZE:
-        return NUMPY_BACKEND.eigh(backend.to_host(matrix))
-    eigenvalues, eigenvectors = backend.eigh(matrix)  # NumPy's threads would compete with its own
+        return NUMPY_BACKEND.linalg.eigh(backend.to_host(matrix))
+    eigenvalues, eigenvectors = backend.linalg.eigh(
+        matrix
+    )  # NumPy's threads would compete with its own
     return eigenvalues, backend.to_host(eigenvectors)
 
 
@@ -87,7 +89,9 @@ class OrthogonalComplement:
         self._count = count = basis.shape[0]
         self.size: int = basis.shape[1] - count
         precise = backend.cast(basis, backend.accumulation_dtype)
-        left, cosines, right = backend.call_linalg("svd", precise[:, :count], full_matrices=False)
+        left, cosines, right = backend.linalg.call_linalg(
+            "svd", precise[:, :count], full_matrices=False
+        )
         rotated = left.mT @ precise[:, count:]
         self._tail = backend.cast(right.mT @ rotated, basis.dtype)
         self._scaled_tail = backend.cast(right.mT @ (rotated / (1 + cosines[:, None])), basis.dtype)
@@ -110,7 +114,9 @@ def apply_cholesky_qr(backend: Backend, rows: Array) -> Array:
     """
     gram_matrix = rows @ rows.mT
     shift = get_cholesky_shift(backend, gram_matrix.shape[-1])
-    return backend.solve_cholesky_factor(backend.scale_diagonal(gram_matrix, 1 + shift), rows)
+    return backend.linalg.solve_cholesky_factor(
+        backend.linalg.scale_diagonal(gram_matrix, 1 + shift), rows
+    )
 
 
 def get_cholesky_shift(backend: Backend, block_size: int) -> float:

@@ -69,7 +69,7 @@ def get_formed_dtype(kernels: BlockKernels) -> DType:
     backend = kernels.backend
     if backend.cost_model.min_solver_bits == 64:
         return backend.accumulation_dtype
-    return backend.get_product_dtype(kernels.dtype)
+    return backend.linalg.get_product_dtype(kernels.dtype)
 
 
 def select_lanczos_block_size(operator: OperatorTraits, component_count: int) -> int:

@@ -51,17 +51,17 @@ class DenseEigh(Solver):
                 )
             return unresolved_range.stop if unresolved_range else count
 
-        eigenvalues, eigenvectors = backend.eigh(operator.matrix, select_vector_count)
+        eigenvalues, eigenvectors = backend.linalg.eigh(operator.matrix, select_vector_count)
         if not unresolved_range:
             return EigenResult.create(eigenvalues, eigenvectors, trace, error_bound)
         # Within their own span the small eigenvalues are the largest, so `eigh` resolves them.
         first, basis = unresolved_range.start, eigenvectors[..., unresolved_range, :]
-        refined_eigenvalues, rotation = backend.eigh(
-            backend.matmul(operator.matmul(basis), basis.mT)
+        refined_eigenvalues, rotation = backend.linalg.eigh(
+            backend.linalg.matmul(operator.matmul(basis), basis.mT)
         )
         eigenvalues = np.concatenate([eigenvalues[..., :first], refined_eigenvalues], axis=-1)
         eigenvalues = np.minimum.accumulate(eigenvalues, axis=-1)
-        parts = [eigenvectors[..., :first, :], backend.matmul(rotation, basis)]
+        parts = [eigenvectors[..., :first, :], backend.linalg.matmul(rotation, basis)]
         count = min(problem.select_component_count(eigenvalues, trace), unresolved_range.stop)
         eigenvectors = backend.xp.concat(parts, axis=-2)[..., :count, :]
         refined_error = compute_error_bound(product_error, eps, refined_eigenvalues[..., 0])
@@ -103,10 +103,10 @@ class Svd(Solver):
 
     def solve(self, matrix: CenteredMatrix, operand: Operand, problem: EigenProblem) -> EigenResult:
         if matrix.source is not None:
-            singular_values, eigenvectors = matrix.backend.svd(matrix.compute_r_factor())
+            singular_values, eigenvectors = matrix.backend.linalg.svd(matrix.compute_r_factor())
             eigenvalues = singular_values**2
         else:
-            eigenvalues, eigenvectors = matrix.backend.svd(matrix.gram_matrix)
+            eigenvalues, eigenvectors = matrix.backend.linalg.svd(matrix.gram_matrix)
         count = problem.select_component_count(eigenvalues, eigenvalues.sum(axis=-1))
         no_error = np.zeros(matrix.batch_shape)
         return EigenResult(

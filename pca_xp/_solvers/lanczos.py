@@ -103,7 +103,7 @@ class KrylovBasis:
         """Return the Ritz values, and the coordinates of their vectors in the basis."""
         backend = self._backend
         # In float32, this small `eigh` would round more than all the products together.
-        values, coordinates = backend.eigh(
+        values, coordinates = backend.linalg.eigh(
             backend.cast(self._projection, backend.accumulation_dtype)
         )
         return np.maximum(values, 0.0) * self._scale_factor, backend.cast(
@@ -113,7 +113,7 @@ class KrylovBasis:
     def compute_residual_norms(self, coordinates: Array) -> HostArray:
         # Only the product of the last block has a part outside the basis.
         residuals = coordinates[..., self.size - self._block_size :] @ self._remainder
-        squared_norms = self._backend.to_host(self._backend.compute_squared_norms(residuals))
+        squared_norms = self._backend.to_host(self._backend.linalg.compute_squared_norms(residuals))
         return np.sqrt(squared_norms) * self._scale_factor
 
     def extend(self, restart_pairs: tuple[HostArray, Array] | None) -> None:

@@ -50,7 +50,7 @@ class FormedOperator:
             self.trace, self.max_diagonal = standardization.trace, standardization.max_diagonal
             self.rounding_error = standardization.statistics.rounding_error
         else:
-            diagonal = backend.to_host(backend.get_diagonal(self.matrix)).astype(np.float64)
+            diagonal = backend.to_host(backend.linalg.get_diagonal(self.matrix)).astype(np.float64)
             self.trace, self.max_diagonal = diagonal.sum(axis=-1), diagonal.max(axis=-1)
             self.rounding_error = matrix.kernels.get_error_bound(is_formed=True)
 
@@ -60,7 +60,7 @@ class FormedOperator:
         return OperatorTraits.for_formed_matrix(self._kernels, size, math.prod(batch_shape))
 
     def matmul(self, vectors: Array) -> Array:
-        return self.backend.matmul(vectors, self.matrix)
+        return self.backend.linalg.matmul(vectors, self.matrix)
 
     def create_recurrence(self, factor: Array | float, shift: float) -> Recurrence:
         backend, model = self.backend, self.backend.cost_model
@@ -68,9 +68,11 @@ class FormedOperator:
         copy_seconds = model.estimate_memory_seconds(math.prod(self.matrix.shape), self.traits.bits)
         if copy_seconds > 2 * model.call_seconds:
             return _create_stepwise_recurrence(self.matmul, factor, shift)
-        shifted = backend.shift_diagonal(self.matrix * factor, -shift)
+        shifted = backend.linalg.shift_diagonal(self.matrix * factor, -shift)
         return lambda x, y: (
-            backend.matmul(x, shifted) if y is None else backend.multiply_subtract(x, shifted, y)
+            backend.linalg.matmul(x, shifted)
+            if y is None
+            else backend.linalg.multiply_subtract(x, shifted, y)
         )
 
 

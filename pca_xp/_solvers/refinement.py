@@ -111,12 +111,14 @@ def solve_transposed(
         vectors = matrix.multiply_left(left_vectors * backend.from_host(factors, dtype))
     else:
         vectors = backend.zeros((*batch_shape, 0, matrix.length), dtype)
-    dtype = backend.get_product_dtype(dtype)
+    dtype = backend.linalg.get_product_dtype(dtype)
     vectors = backend.cast(vectors, dtype)
     null_count = eigenvalues.shape[-1] - rank
     if batch_shape:  # the matrices differ in rank, which only Householder QR tolerates
         padding = backend.zeros((*batch_shape, null_count, matrix.length), dtype)
-        vectors = backend.call_linalg("qr", backend.xp.concat([vectors, padding], axis=-2).mT)[0].mT
+        vectors = backend.linalg.call_linalg(
+            "qr", backend.xp.concat([vectors, padding], axis=-2).mT
+        )[0].mT
         return left._replace(eigenvalues=eigenvalues, eigenvectors=vectors)
 
     accurate_count = _count_accurate_vectors(problem, eigenvalues[:rank], error_bound)
@@ -147,9 +149,11 @@ def _correct_vectors(backend: Backend, vectors: Array, accurate_count: int) -> A
     identity = backend.eye(inexact.shape[0], vectors.dtype)
     for _ in range(3):
         inexact = inexact - (inexact @ accurate.mT) @ accurate
-        factor = backend.call_linalg("cholesky", backend.compute_gram_matrix(inexact.mT))
-        squared_distance = backend.read_finite(backend.xp.sum((factor - identity) ** 2))
-        inexact = backend.call_linalg("inv", factor) @ inexact
+        factor = backend.linalg.call_linalg(
+            "cholesky", backend.linalg.compute_gram_matrix(inexact.mT)
+        )
+        squared_distance = backend.linalg.read_finite(backend.xp.sum((factor - identity) ** 2))
+        inexact = backend.linalg.call_linalg("inv", factor) @ inexact
         if squared_distance < 0.1:  # nearly orthonormal before this pass, so orthonormal after it
             break
     return backend.xp.concat([accurate, inexact])

@@ -67,13 +67,13 @@ def _iterate_lanczos(
     xp, generator, count = backend.xp, backend.create_generator(0), rows.shape[-2]
     magnitudes = backend.compute_max_magnitudes(rows, -1)
     rows = rows / xp.where(magnitudes > 0, magnitudes, 1.0)  # their squares could underflow
-    norms = backend.to_host(backend.compute_row_norms(rows))
+    norms = backend.to_host(backend.linalg.compute_row_norms(rows))
     padding = backend.sample_normal(
         (*x.shape[:-2], block_size - count, x.shape[-1]), x.dtype, generator
     )
     start = xp.concat([rows, padding], axis=-2) / math.sqrt(block_size * x.shape[-1])
     start = orthonormalize_block(backend, start, None, generator)
-    multiply = functools.partial(backend.apply_gram_matrix, x)
+    multiply = functools.partial(backend.linalg.apply_gram_matrix, x)
     basis = KrylovBasis(backend, multiply, np.ones(x.shape[:-2]), start, generator)
     for step in range(1, max_step_count + 1):
         basis.multiply_last_block()
@@ -90,9 +90,9 @@ def _iterate_lanczos(
 def _compute_all_eigenpairs(backend: Backend, x: Array) -> tuple[HostArray, Array]:
     """Return the eigenpairs of xᵀx, up to the possible rank of `x`."""
     if x.shape[-2] >= x.shape[-1]:
-        return backend.eigh(backend.compute_gram_matrix(x))
+        return backend.linalg.eigh(backend.linalg.compute_gram_matrix(x))
     # The vector of a small eigenvalue is inexact, but its factor is as small as that eigenvalue.
-    values, left_vectors = backend.eigh(backend.compute_gram_matrix(x.mT))
+    values, left_vectors = backend.linalg.eigh(backend.linalg.compute_gram_matrix(x.mT))
     is_nonzero = values > backend.get_eps(x.dtype) * values[..., :1]
     factors = np.where(is_nonzero, values, np.inf)[..., None] ** -0.5
-    return values, backend.matmul(left_vectors * backend.from_host(factors, x.dtype), x)
+    return values, backend.linalg.matmul(left_vectors * backend.from_host(factors, x.dtype), x)

@@ -105,7 +105,9 @@ class _Subspace:
     def estimate_pairs(self) -> _RitzPairs | None:
         """Take the basis itself as the Ritz vectors, with one read. None if it may be singular."""
         image = self.apply_operator(self.basis)
-        quotients = self._backend.to_host(self._backend.compute_row_products(image, self.basis))
+        quotients = self._backend.to_host(
+            self._backend.linalg.compute_row_products(image, self.basis)
+        )
         values = np.sort(quotients * self.scale_factor, axis=-1)[..., ::-1]
         # Cholesky QR squares the condition number. The comparison is false for NaN, too.
         if not (
@@ -119,22 +121,22 @@ class _Subspace:
         backend, basis = self._backend, self.basis
         image = self.apply_operator(basis)
         projection = image @ basis.mT
-        residuals = backend.multiply_subtract(projection, basis, image)
+        residuals = backend.linalg.multiply_subtract(projection, basis, image)
         matrices: Sequence[Array] = projection, residuals @ residuals.mT, basis @ basis.mT
         if basis.ndim == 2 and self.size <= backend.cost_model.max_host_eigh_size:
             backend, matrices = NUMPY_BACKEND, backend.read_arrays(*matrices)
         projection, residual_products, overlaps = matrices
         # A failed Cholesky QR shows in `overlaps`, and must not reach `eigh` as NaN.
-        ascending, vectors = backend.call_linalg("eigh", backend.zero_nonfinite(projection))
+        ascending, vectors = backend.linalg.call_linalg("eigh", backend.zero_nonfinite(projection))
         values, squared_norms, row_sums = backend.read_arrays(
             ascending,
-            backend.compute_row_products(vectors.mT @ residual_products, vectors.mT),
-            backend.compute_row_norms(overlaps, order=1),
+            backend.linalg.compute_row_products(vectors.mT @ residual_products, vectors.mT),
+            backend.linalg.compute_row_norms(overlaps, order=1),
         )
         return _RitzPairs(
             values=values[..., ::-1].clip(0) * self.scale_factor,
             residual_norms=np.sqrt(abs(squared_norms[..., ::-1])) * self.scale_factor,
-            rotation=backend.reverse_rows(vectors.mT),
+            rotation=backend.linalg.reverse_rows(vectors.mT),
             image=image,
             orthogonality_error=float(abs(row_sums - 1).max()),
         )

@@ -322,7 +322,7 @@ def decode_stream(
                 scatter_matrix,
                 owner.from_host(tensors["stream_unit"], scatter_matrix.dtype),
             )
-            scatter_matrix = owner.compute_gram_matrix(factor / scale)
+            scatter_matrix = owner.linalg.compute_gram_matrix(factor / scale)
     statistics = SufficientStatistics(
         backend=backend,
         bits=backend.get_bits(backend.get_float_dtype(int(bits))),

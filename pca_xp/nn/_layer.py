@@ -444,7 +444,9 @@ class PCA(torch.nn.Module):
                 model.convert_arrays(backend, dtype), self._whitening
             )
             _, matrix, second_factor, bias, _ = fold_mean_into_bias(backend, transform)
-            matrix = matrix if second_factor is None else backend.matmul(matrix, second_factor)
+            matrix = (
+                matrix if second_factor is None else backend.linalg.matmul(matrix, second_factor)
+            )
             state = {"weight": matrix.mT.contiguous().clone(), "bias": bias[0].clone()}
         if not (matrix.isfinite().all() and bias.isfinite().all()):
             raise RangeError(f"The weights of this map overflow {dtype}. Rescale the data.")

@@ -69,7 +69,7 @@ class BufferMap(NamedTuple):
                 transform = _cast_transform(self._get_transform(), dtype)
                 return torch_tracing.trace_affine_transform(rows, transform)
             projection = self._get_projection(dtype)
-            subtract = create_subtraction(torch, torch_tracing.OPS, *projection, self.indices)
+            subtract = create_subtraction(torch_tracing.OPS, *projection, self.indices)
             return subtract(rows).reshape(rows.shape)
 
         return torch_tracing.trace_at_full_precision(compute_result, rows, dtype)
@@ -81,7 +81,7 @@ class BufferMap(NamedTuple):
         if self._has_small_mean(source):  # then `mean_low` is negligible, and the scale is readable
             scale = None if (self.buffers["scale"] == 1).all() else preprocessing.scale
             preprocessing = Preprocessing(preprocessing.mean_high, scale=scale)
-        subtract = create_subtraction(torch, backend, preprocessing, components, self.indices)
+        subtract = create_subtraction(backend, preprocessing, components, self.indices)
         component_count, feature_count = components.shape
         return source.map_blocks(
             lambda rows: backend.cast(subtract(rows), result_dtype),

@@ -52,9 +52,9 @@ class DeviceStatistics:
         earlier_extremes = self._extremes.where(self._count > 0, first_row)
         extremes = torch.stack([*earlier_extremes, *rows.aminmax(dim=0)]).aminmax(dim=0)
         if self._is_factor:
-            self._matrix = backend.compute_r_factor(torch.cat([self._matrix, centered]))
+            self._matrix = backend.linalg.compute_r_factor(torch.cat([self._matrix, centered]))
         else:
-            self._matrix += backend.compute_gram_matrix(centered)
+            self._matrix += backend.linalg.compute_gram_matrix(centered)
         self._mean_offset += difference * (added_count / divisor)
         self._count, self._first_row, self._extremes = count, first_row, torch.stack(extremes)
 
@@ -69,7 +69,7 @@ class DeviceStatistics:
         if self._is_factor:
             maxima = backend.to_host(matrix.abs().amax(0))
             factor, scale_factors = matrix, round_to_power_of_two(np.where(maxima > 0, maxima, 1))
-            matrix = backend.compute_gram_matrix(
+            matrix = backend.linalg.compute_gram_matrix(
                 factor / backend.from_host(scale_factors, torch.float64)
             )
         first_row, offset, squares = backend.read_arrays(

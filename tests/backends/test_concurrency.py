@@ -68,7 +68,7 @@ def test_last_limit_to_exit_restores_blas_threads():
 
 def test_fit_respects_and_preserves_user_thread_limit():
     with threadpool_limits(1):
-        assert NUMPY_BACKEND.reduce_blocks(
+        assert NUMPY_BACKEND.executor.reduce_blocks(
             lambda _: {threading.get_ident()}, range(9), set.union
         ) == {threading.get_ident()}
         PCA(3).fit(X)
@@ -112,7 +112,7 @@ def test_keyboard_interrupt_cancels_fit_and_keeps_previous_fit():
     pca, original_counts = PCA(3).fit(X), get_blas_thread_counts()
     expected = pca.transform(X)
     x_large = np.broadcast_to(X[:1], (20_000_000, 40))  # hundreds of thousands of blocks
-    calls, compute_gram_matrix = [], NUMPY_BACKEND.compute_gram_matrix
+    calls, compute_gram_matrix = [], NUMPY_BACKEND.linalg.compute_gram_matrix
 
     def interrupt_on_twentieth_call(block):
         calls.append(1)
@@ -121,7 +121,7 @@ def test_keyboard_interrupt_cancels_fit_and_keeps_previous_fit():
         return compute_gram_matrix(block)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(NUMPY_BACKEND, "compute_gram_matrix", interrupt_on_twentieth_call)
+        patch.setattr(NUMPY_BACKEND.linalg, "compute_gram_matrix", interrupt_on_twentieth_call)
         with pytest.raises(KeyboardInterrupt):
             pca.fit(x_large)
     assert len(calls) < 10_000

@@ -61,7 +61,7 @@ def float32_only_asarray(request, monkeypatch):
         torch = pytest.importorskip("torch")
         backend = get_backend(torch.empty(0))
         monkeypatch.setattr(backend, "supports_float64", False)
-        monkeypatch.setattr(backend, "requires_host_linalg", True)
+        monkeypatch.setattr(backend.linalg, "requires_host_linalg", True)
         yield torch.tensor
 
 

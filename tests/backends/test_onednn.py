@@ -37,13 +37,13 @@ def test_products_match_float64_reference(onednn_calls, layout):
     x = {"row-major": x.contiguous(), "column-major": x.mT.contiguous().mT, "strided": x}[layout]
     backend, x_float64 = get_backend(x), x.double()
     for actual, expected in [
-        (backend.matmul(x, x[:9].mT), x_float64 @ x_float64[:9].mT),
+        (backend.linalg.matmul(x, x[:9].mT), x_float64 @ x_float64[:9].mT),
         (
-            backend.multiply_add(x, x[:9].mT, x[:1, :9]),
+            backend.linalg.multiply_add(x, x[:9].mT, x[:1, :9]),
             x_float64 @ x_float64[:9].mT + x_float64[:1, :9],
         ),
-        (backend.apply_gram_matrix(x, x[:9]), x_float64[:9] @ x_float64.mT @ x_float64),
-        (backend.compute_gram_matrix(x), x_float64.mT @ x_float64),
+        (backend.linalg.apply_gram_matrix(x, x[:9]), x_float64[:9] @ x_float64.mT @ x_float64),
+        (backend.linalg.compute_gram_matrix(x), x_float64.mT @ x_float64),
     ]:
         assert_allclose(actual, expected, atol=2e-6 * expected.abs().max().item())
     assert len(onednn_calls) > 4

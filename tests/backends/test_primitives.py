@@ -31,16 +31,16 @@ def test_block_operations_match_numpy(xp, shape, order):
         "compute_gram_matrix": ((x,), data.mT @ data),
         "apply_gram_matrix": ((x, vectors), data[..., :5, :] @ data.mT @ data),
         "matmul": ((x, vectors.mT), data @ data[..., :5, :].mT),
-        "subtract": ((x, x[..., :1, :]), data - data[..., :1, :]),
         "multiply_add": (
             (x, vectors.mT, x[..., :1, :5]),
             data @ data[..., :5, :].mT + data[..., :1, :5],
         ),
     }
     for backend in get_native_and_portable_backends(x):
+        assert_allclose(to_numpy(backend.subtract(x, x[..., :1, :])), data - data[..., :1, :])
         for name, (arguments, value) in expected.items():
             assert_allclose(
-                to_numpy(getattr(backend, name)(*arguments)), value, atol=1e-9, err_msg=name
+                to_numpy(getattr(backend.linalg, name)(*arguments)), value, atol=1e-9, err_msg=name
             )
 
 
@@ -50,7 +50,7 @@ def test_eigh_and_r_factor_match_numpy(xp, component_count):
     gram_matrix, x = data.T @ data, xp.asarray(data)
     eigenvalues, eigenvectors = np.linalg.eigh(gram_matrix)
     for backend in get_native_and_portable_backends(x):
-        actual_eigenvalues, actual_eigenvectors = backend.eigh(
+        actual_eigenvalues, actual_eigenvectors = backend.linalg.eigh(
             xp.asarray(gram_matrix), lambda _: component_count
         )
         assert_allclose(actual_eigenvalues, eigenvalues[::-1])
@@ -59,7 +59,7 @@ def test_eigh_and_r_factor_match_numpy(xp, component_count):
             np.eye(300)[:component_count],
             atol=1e-9,
         )
-        r_factor = to_numpy(backend.compute_r_factor(x))
+        r_factor = to_numpy(backend.linalg.compute_r_factor(x))
         assert_allclose(r_factor.T @ r_factor, gram_matrix, atol=1e-9)
 
 
@@ -70,7 +70,7 @@ def test_float32_eigh_is_accurate_at_any_rank(xp, size, rank):
     gram_matrix = data.T @ data
     x = xp.asarray(gram_matrix.astype("f4"))
     for backend in get_native_and_portable_backends(x):
-        eigenvalues, actual_eigenvectors = backend.eigh(x)
+        eigenvalues, actual_eigenvectors = backend.linalg.eigh(x)
         actual_eigenvectors, tolerance = to_numpy(actual_eigenvectors), 1e-5 * eigenvalues[0]
         assert_allclose(eigenvalues, np.linalg.eigvalsh(gram_matrix)[::-1], atol=tolerance)
         assert_allclose(
@@ -83,12 +83,16 @@ def test_float32_eigh_is_accurate_at_any_rank(xp, size, rank):
 
 def test_blocks_are_merged_in_order(xp):
     backend = get_backend(xp.asarray(np.zeros(1)))
-    assert backend.reduce_blocks(lambda i: [i], range(101), operator.iadd) == list(range(101))
+    assert backend.executor.reduce_blocks(lambda i: [i], range(101), operator.iadd) == list(
+        range(101)
+    )
 
 
 def test_exception_in_any_block_propagates(xp):
     with pytest.raises(ZeroDivisionError):
-        get_backend(xp.asarray(np.zeros(1))).reduce_blocks(lambda i: 1 / (i - 90), range(100), max)
+        get_backend(xp.asarray(np.zeros(1))).executor.reduce_blocks(
+            lambda i: 1 / (i - 90), range(100), max
+        )
 
 
 def test_importing_and_fitting_import_no_other_library():

@@ -26,7 +26,7 @@ def test_an_axis_orthogonal_to_the_default_random_block_is_found(solver):
 
 @pytest.mark.reference_costs
 def test_an_eigh_beyond_the_32_bit_workspace_is_avoided_or_refused(monkeypatch):
-    monkeypatch.setattr(NUMPY_BACKEND, "get_total_memory_bytes", lambda: 1e13)
+    monkeypatch.setattr(NUMPY_BACKEND.executor, "get_total_memory_bytes", lambda: 1e13)
     x = scipy.sparse.diags_array(np.arange(1, 47_001) ** -2.0).tocsr()
     for pca in PCA(), PCA(2, svd_solver="covariance_eigh"), PCA(2, svd_solver="full"):
         with pytest.raises(MemoryError, match="32-bit index"):

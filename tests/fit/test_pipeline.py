@@ -24,7 +24,7 @@ def break_function(monkeypatch, library, name, failure):
 
     def call_broken_function(*arguments, **options):
         if failure == "raises":
-            raise backend.linalg_errors[0]("no convergence")
+            raise backend.linalg.linalg_errors[0]("no convergence")
         return [part * np.nan for part in original(*arguments, **options)]
 
     monkeypatch.setattr(backend.xp.linalg, name, call_broken_function)

@@ -65,7 +65,7 @@ def device(request, monkeypatch):
     monkeypatch.setattr(transfer, "_MIN_BYTES_PER_THREAD", 1 << 12)
     if request.param == "simulated":
         backend = create_rounding_backend()
-        backend.create_stream_ops = DeferredStreamOps
+        backend.executor.create_stream_ops = DeferredStreamOps
         with override_backend(backend):
             yield backend
         return
@@ -147,7 +147,7 @@ def test_each_dtype_gives_the_result_of_the_host(device, dtype):
 def test_a_cpu_tensor_gets_cpu_tensors(device, dtype):
     if not isinstance(device, str) and device.xp.__name__.endswith("torch"):
         device = create_rounding_backend()  # another backend than that of the tensor
-        device.create_stream_ops = DeferredStreamOps
+        device.executor.create_stream_ops = DeferredStreamOps
     x = torch.tensor(X - 100).to(dtype)
     pca = PCA(3, device=device).fit(x)
     scores = pca.transform(x)

@@ -21,7 +21,7 @@ def create_variant(backend, create_kernels, model=None, *, prefers_data=False):
     kernels.estimate_product_seconds = lambda *_: -1.0 if prefers_data else 0.0
     estimate_portable_seconds = portable.estimate_gram_product_seconds
     kernels.estimate_gram_product_seconds = lambda *sizes: 0.99 * estimate_portable_seconds(*sizes)
-    variant.create_fast_kernels = lambda: [kernels]
+    variant.executor.create_fast_kernels = lambda: [kernels]
     return variant
 
 
@@ -29,7 +29,7 @@ def select_kernels(name):
     """Return the `create_kernels` function for a backend's own fast kernels of that name."""
 
     def create_kernels(backend):
-        for kernels in type(backend).create_fast_kernels(backend):
+        for kernels in type(backend.executor).create_fast_kernels(backend.executor):
             if kernels.name == name:
                 return kernels
         raise RuntimeError(f"this device has no {name} kernels")

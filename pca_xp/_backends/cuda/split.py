@@ -125,7 +125,7 @@ class SplitKernels(PortableKernels):
         if second_factor is None:
             return self._multiply_operand(operand, matrix, is_transposed=False, bias=bias)
         coordinates = self._multiply_operand(operand, matrix, is_transposed=False)
-        return self.backend.multiply_add(coordinates, second_factor, bias)
+        return self.backend.linalg.multiply_add(coordinates, second_factor, bias)
 
     def _split_for_gram_matrix(
         self, block: Block, preprocessing: Preprocessing
@@ -182,7 +182,7 @@ class SplitKernels(PortableKernels):
             left_runs = left[rows].reshape(run_count, -1, shape[0])
             right_runs = right[rows].reshape(run_count, -1, shape[1])
             partials = self._ops.multiply_batches(left_runs.mT, right_runs)
-            part = partials[0] if run_count == 1 else backend.sum_batch(partials)
+            part = partials[0] if run_count == 1 else backend.linalg.sum_batch(partials)
             if total is None:
                 total = part
             else:

@@ -1,0 +1,214 @@
+"""PyTorch's products at full precision, its symmetric products, and its decompositions."""
+
+import functools
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import linear
+
+from pca_xp._backends import onednn
+from pca_xp._backends.arrays import Array, DType
+from pca_xp._backends.base import Backend
+from pca_xp._backends.cuda import IS_TF32_FORCED
+from pca_xp._backends.linalg import (
+    CountSelector,
+    LinearAlgebra,
+    call_padded_eigh,
+    use_product_dtype,
+)
+from pca_xp._backends.numpy import call_gpu_eigh
+from pca_xp._backends.torch_autograd import is_plain_tensor, is_wrapped
+from pca_xp._core.dtype_limits import HostArray
+from pca_xp._core.errors import SolverError
+from pca_xp._core.slicing import split_range
+
+_PANEL_SIZE = 128
+_SWITCHES = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.matmul}  # type: ignore[attr-defined]
+
+
+class TorchLinearAlgebra(LinearAlgebra):
+    linalg_errors = (torch.linalg.LinAlgError,)  # type: ignore[attr-defined]
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self._device_type: str = self.device.type
+        self._is_cpu = self._device_type == "cpu"
+        self._has_autocast = torch.amp.is_autocast_available(self._device_type)
+        # On MPS, eigh and svd are unreliable, and qr forms an n × n factor.
+        self.requires_host_linalg = self._device_type == "mps"
+
+    def get_product_dtype(self, dtype: DType) -> DType:
+        is_rounded = dtype == torch.float32 and is_reduced_precision_enabled(self._device_type)
+        return self.backend.accumulation_dtype if is_rounded else dtype
+
+    def reverse_rows(self, x: Array) -> Array:
+        return x.flip(-2)
+
+    @use_product_dtype
+    def matmul(self, a: Array, b: Array) -> Array:
+        if not (self._is_cpu and onednn.can_use_onednn(a, b)):
+            return a @ b
+        return onednn.matmul(a, b) if a.is_contiguous() else onednn.matmul(b.mT, a.mT).mT
+
+    @use_product_dtype
+    def multiply_add(self, x: Array, matrix: Array, bias: Array) -> Array:
+        if self._is_cpu and onednn.can_use_onednn(x, matrix) and is_plain_tensor(bias):
+            return onednn.matmul(x, matrix, bias)
+        if x.ndim == matrix.ndim == 2:
+            return torch.addmm(bias, x, matrix)
+        return super().multiply_add(x, matrix, bias)
+
+    def transform_few_rows(
+        self, x: Array, mean: Array | None, matrix: Array, bias: Array
+    ) -> Array | None:
+        # Entering a context takes as long as this product, so the settings are only read.
+        is_autocast = self._has_autocast and torch.is_autocast_enabled(self._device_type)
+        if is_autocast or is_reduced_precision_enabled(self._device_type):
+            return None
+        x = x if mean is None else x - mean
+        result = torch.addmm(bias, x, matrix) if x.ndim == 2 else linear(x, matrix.mT, bias[0])
+        if (
+            self.backend.cost_model.read_seconds
+            or type(result) is not torch.Tensor
+            or is_wrapped(result)
+        ):
+            return result
+        values = (result.detach() if result.requires_grad else result).numpy()  # not a copy
+        return result if math.isfinite(np.vdot(values, values)) else None
+
+    @use_product_dtype
+    def multiply_subtract(self, x: Array, matrix: Array, subtrahend: Array) -> Array:
+        return (torch.addmm if x.ndim == 2 else torch.baddbmm)(subtrahend, x, matrix, beta=-1)
+
+    @use_product_dtype
+    def subtract_product(self, x: Array, left: Array, right: Array) -> Array:
+        if x.ndim == right.ndim == 2 and not (self._is_cpu and onednn.can_use_onednn(left, right)):
+            return torch.addmm(x, left, right, alpha=-1)
+        return self.matmul(-left, right).add_(x)
+
+    def compute_row_norms(self, rows: Array, order: int = 2) -> Array:
+        return torch.linalg.vector_norm(rows, order, dim=-1)
+
+    def shift_diagonal(self, matrix: Array, shift: float) -> Array:
+        matrix.diagonal(0, -2, -1).add_(shift)
+        return matrix
+
+    def compute_column_sums(self, x: Array) -> Array:
+        # PyTorch adds in a cascade, and `dtype=` would first convert a copy of the whole block.
+        return self.backend.cast(x.sum(-2), self.backend.accumulation_dtype)
+
+    def get_diagonal(self, matrix: Array) -> Array:
+        return matrix.diagonal(0, -2, -1)
+
+    def scale_diagonal(self, matrix: Array, factor: float) -> Array:
+        matrix.diagonal(0, -2, -1).mul_(factor)
+        return matrix
+
+    @use_product_dtype
+    def apply_gram_matrix(self, x: Array, vectors: Array) -> Array:
+        if not self._is_cpu or x.ndim > 2:
+            return (vectors @ x.mT) @ x
+        if onednn.can_use_onednn(x, vectors):
+            return self.matmul(self.matmul(x, vectors.mT).mT.contiguous(), x)
+        part_count = math.gcd(x.shape[0], torch.get_num_threads())
+        if part_count == 1 or vectors.shape[-2] < 16:
+            return (vectors @ x.mT) @ x
+        # Each thread keeps its part in its own cache, and MKL is faster with tall results.
+        parts = x.unflatten(0, (part_count, -1))
+        columns = vectors.mT.contiguous().expand(part_count, -1, -1)
+        return torch.bmm(parts.mT, torch.bmm(parts, columns)).sum(0).mT
+
+    @use_product_dtype
+    def compute_gram_matrix(self, x: Array) -> Array:
+        size = x.shape[-1]
+        if size < max(3 * _PANEL_SIZE, self.backend.cost_model.min_symmetric_size):
+            return super().compute_gram_matrix(x)
+        runs, multiply = [x], self.multiply_columns
+        if self._is_cpu and onednn.can_use_onednn(x):
+            runs, multiply = onednn.split_accumulation_blocks(x), _multiply_columns_with_onednn
+        elif self._is_cpu:
+            multiply = _multiply_columns_directly
+        elif x.shape[-2] < 8 * size:  # too little work for each launch
+            return super().compute_gram_matrix(x)
+
+        def multiply_panel(columns: slice) -> Array:
+            parts = (multiply(run[..., columns.start :], run[..., columns]) for run in runs)
+            return functools.reduce(torch.Tensor.add_, parts)
+
+        panel_size = _PANEL_SIZE * (1 if size < 12 * _PANEL_SIZE else 2)
+        return fill_gram_matrix(
+            x.new_empty((*x.shape[:-2], size, size)), panel_size, multiply_panel
+        )
+
+    def call_linalg(self, name: str, x: Array, **options: Any) -> Any:
+        if self.requires_host_linalg:
+            result = super().call_linalg(name, x.cpu(), **options)
+            if isinstance(result, tuple):
+                return tuple(part.to(self.device) for part in result)
+            return result.to(self.device)
+        if name == "svd" and x.is_cuda and _is_cusolver_selected():
+            options["driver"] = "gesvd"  # the default, Jacobi, loses small singular values
+        try:
+            return super().call_linalg(name, x, **options)
+        except RuntimeError as error:
+            if not re.search("(cu|hip|roc)solver", str(error), re.IGNORECASE):
+                raise
+            raise SolverError(f"{name} failed: {error}") from error
+
+    def eigh(
+        self, matrix: Array, select_count: CountSelector | None = None
+    ) -> tuple[HostArray, Array]:
+        if self.backend.cost_model.read_seconds:
+            return call_gpu_eigh(self.backend, super().eigh, matrix, select_count)
+        return call_padded_eigh(self.backend, super().eigh, matrix, select_count)
+
+    def compute_r_factor(self, x: Array) -> Array:
+        return self.call_linalg("qr", x, mode="r")[1]
+
+    def solve_cholesky_factor(self, gram_matrix: Array, rows: Array) -> Array:
+        if self.requires_host_linalg:
+            return super().solve_cholesky_factor(gram_matrix, rows)
+        factor = torch.linalg.cholesky_ex(gram_matrix).L
+        return torch.linalg.solve_triangular(factor, rows, upper=False)
+
+
+def _is_cusolver_selected() -> bool:
+    """Only cuSOLVER takes a `driver`. MAGMA, which ROCm uses too, has an accurate default."""
+    return not torch.version.hip and "Magma" not in str(
+        torch.backends.cuda.preferred_linalg_library()
+    )
+
+
+def _multiply_columns_directly(left: Array, right: Array) -> Array:
+    if left.dtype == torch.float64 and left.stride(-1) == 1:
+        return (right.mT @ left).mT  # MKL is a fifth faster with the narrow panel on the left
+    return left.mT @ right
+
+
+def _multiply_columns_with_onednn(left: Array, right: Array) -> Array:
+    return onednn.matmul(left.mT, right)
+
+
+def is_reduced_precision_enabled(device_type: str) -> bool:
+    if device_type == "cuda" and IS_TF32_FORCED:
+        return True
+    switch = _SWITCHES.get("cpu" if device_type == "xpu" else device_type)
+    return switch is not None and switch.fp32_precision not in ("ieee", "none")
+
+
+def fill_gram_matrix(
+    gram_matrix: Array, panel_size: int, multiply_panel: Callable[[slice], Array]
+) -> Array:
+    """Fill and return `gram_matrix`.
+
+    `multiply_panel(columns)` returns those columns of it, from the row `columns.start` on.
+    """
+    for columns in split_range(gram_matrix.shape[-1], panel_size):
+        panel = multiply_panel(columns)
+        gram_matrix[..., columns.start :, columns] = panel
+        gram_matrix[..., columns, columns.stop :] = panel[..., panel_size:, :].mT
+    return gram_matrix
