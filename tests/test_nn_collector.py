@@ -347,3 +347,14 @@ def test_errors_name_the_module(torch_xp, batches, options, message):
 def test_invalid_parameters_raise_before_any_forward_pass(patterns, options, message):
     with pytest.raises(ValueError, match=message):
         ActivationCollector(Model(), patterns, **options)
+
+
+def test_a_module_that_never_runs_is_an_error_only_if_it_is_named():
+    model, x = torch.nn.TransformerEncoderLayer(8, 2, 16), torch.randn(5, 4, 8)
+    with ActivationCollector(model, ["self_attn*"], 2) as collector:
+        model(x)  # which uses the weights of self_attn.out_proj without calling it
+    assert list(collector.compute_fits()) == ["self_attn"]
+    with ActivationCollector(model, ["self_attn", "self_attn.out_proj"], 2) as collector:
+        model(x)
+    with pytest.raises(ValueError, match=r"out_proj.*has not run"):
+        collector.compute_fits()

@@ -15,7 +15,7 @@ class SolverAttempt(NamedTuple):
     Attributes
     ----------
     solver : str
-        A value of `svd_solver`, or "imputation".
+        A value of `svd_solver`, or "imputation", "l_bfgs_b" (factor analysis) or "fastica".
     operand : "covariance", "gram" or "data"
         What the solver worked on: the formed XᵀX, the formed XXᵀ, or X itself.
     outcome : str

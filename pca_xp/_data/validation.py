@@ -73,7 +73,7 @@ def validate_shape(shape: tuple[int, ...], matrix_description: str = "") -> None
     """Check the shape of X. With a `matrix_description`, X must have exactly two axes."""
     if len(shape) < 2:
         raise ValueError(
-            f"X has the shape {tuple(shape)}, but PCA requires rows and columns. Reshape your "
+            f"X has the shape {tuple(shape)}, but rows and columns are required. Reshape your "
             "data: X.reshape(1, -1) for one sample, or X.reshape(-1, 1) for one feature."
         )
     if matrix_description and len(shape) > 2:

@@ -246,7 +246,7 @@ class FactorAnalysis(LinearReduction):
             statistics = compute_streaming_statistics(attach_sample_weight(source, sample_weight))
         return self._fit_moments(Moments(replace(statistics, backend=origin), names))
 
-    def _fit_batches(self, batches: Iterable[Any]) -> FitState:
+    def _fit_stream(self, batches: Iterable[Any]) -> FitState:
         state = None
         for values, names in map(extract_values_and_names, iterate_matrices(batches)):
             source = self._create_source(values)

@@ -125,7 +125,7 @@ class FastICA(LinearReduction):
         backend = select_backend(self.device, source)
         return self._finish_fit(fit_on_backend(source, sample_weight, options, backend, fit), names)
 
-    def _fit_batches(self, batches: Iterable[Any]) -> FitState:
+    def _fit_stream(self, batches: Iterable[Any]) -> FitState:
         options, ica_options = self._create_options()
         if isinstance(batches, Iterator):
             raise ValueError(

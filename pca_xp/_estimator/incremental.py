@@ -61,7 +61,7 @@ class IncrementalPCA(PCA):
         check_input : ignored
             The batch is always checked.
         sample_weight : array of shape (n,), optional
-            How many times each row counts. The weights are nonnegative, and sum to more than 1.
+            How many times each row counts. The weights are nonnegative.
 
         Raises
         ------

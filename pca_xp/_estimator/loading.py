@@ -29,7 +29,8 @@ def load(path: PathLike, like: Array | None = None) -> Any:
     Returns
     -------
     estimator
-        A fitted estimator of the class that was saved, with the parameters of its fit.
+        A `PCA`, `FactorAnalysis` or `FastICA` with the parameters of its fit. An `IncrementalPCA`
+        loads as a `PCA`.
 
     Raises
     ------

@@ -145,7 +145,7 @@ def moments(x: Any, sample_weight: Any = None) -> Moments:
     x : array or data frame of shape (n, d)
         The rows, in any real dtype.
     sample_weight : array of shape (n,), optional
-        How many times each row counts. The weights are nonnegative, and sum to more than 1.
+        How many times each row counts. The weights are nonnegative.
 
     Returns
     -------

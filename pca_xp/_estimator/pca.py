@@ -97,9 +97,10 @@ class PCA(LinearReduction):
           (Horn 1965).
         - None keeps min(n, d).
     center : bool, default True
-        Subtract the mean of each column. False gives the truncated SVD of the data.
+        Subtract the mean of each column. False gives the truncated SVD of the data. Variances
+        and correlations, also those of whitened and rotated scores, are then taken about 0.
     standardize : bool, default False
-        Divide each column by its sample standard deviation. A constant column stays at zero.
+        Divide each column by its sample standard deviation. A constant column is not scaled up.
     whiten : bool or "zca", default False
         True gives scores of unit variance. "zca" rotates those back into feature space.
     whiten_eps : float, default 0.0
@@ -187,7 +188,7 @@ class PCA(LinearReduction):
         y : ignored
             It exists for scikit-learn's pipelines.
         sample_weight : array of shape (n,), optional
-            How many times each row counts. The weights are nonnegative, and sum to more than 1.
+            How many times each row counts. The weights are nonnegative.
 
         Raises
         ------
@@ -255,14 +256,14 @@ class PCA(LinearReduction):
 
         Parameters
         ----------
-        X : array of shape (..., d)
+        X : array of shape (..., n, d)
             The rows, in any container that `transform` accepts.
         indices : int, sequence or array of int, or slice
             The components to remove, counted from 0. Negative indices count from the end.
 
         Returns
         -------
-        array of shape (..., d)
+        array of shape (..., n, d)
             Rows whose scores are 0 for `indices`, and unchanged for all other components. They
             have the library, the device and the units of `X`. Floating input keeps its dtype.
 
@@ -671,7 +672,8 @@ class PCA(LinearReduction):
     def loadings_(self) -> Array:
         """The components as columns, each times its standard deviation: (d, k).
 
-        With `standardize=True`, these are the correlations of the columns with the scores.
+        For a centered and standardized fit, these are the correlations of the columns with the
+        scores.
         """
         return self._compute_array(lambda model: unwhiten_scores(model, model.components.mT))
 
@@ -788,7 +790,7 @@ class PCA(LinearReduction):
             is_weighted=moments.statistics.weight_sum != moments.statistics.row_count,
         )
 
-    def _fit_batches(self, batches: Iterable[Any]) -> FitState:
+    def _fit_stream(self, batches: Iterable[Any]) -> FitState:
         state = None
         for batch in iterate_matrices(batches):
             state = self._add_batch(state, batch, None)

@@ -10,6 +10,7 @@ from pca_xp._core.dtype_limits import LIMITS, split_mean
 from pca_xp._core.report import FitReport
 from pca_xp._fit.state import FitState
 from pca_xp._model.model import ARRAY_NAMES, MIXING_NAMES, ColumnStatistics, Model
+from pca_xp._storage.records import MODEL_SCALAR_KEYS
 
 _LEAF_NAMES = *ARRAY_NAMES, *MIXING_NAMES
 _registered_classes: set[type] = set()
@@ -35,10 +36,12 @@ def _flatten_estimator(estimator: Any) -> tuple[Any, Any]:
     if state is None:
         return (), (type(estimator), tuple(attributes.items()), None)
     model = state.get_model()
-    weight_sum = model.weight_sum
-    if isinstance(weight_sum, np.ndarray):
-        weight_sum = weight_sum.shape, tuple(weight_sum.flat)
-    scalars = weight_sum, model.floor, model.solver_name, model.max_whitening_count
+    # A pytree's static part must be hashable, so an array becomes its shape and its values.
+    scalars = tuple(
+        (name, (value.shape, tuple(value.flat)) if isinstance(value, np.ndarray) else value)
+        for name in MODEL_SCALAR_KEYS.values()
+        for value in [getattr(model, name)]
+    )
     fit = state.feature_count, state.feature_names, tuple(state.parameters.items()), scalars
     arrays = {name: getattr(model, name) for name in _LEAF_NAMES}
     high, low = model.mean_high, model.mean_low
@@ -57,19 +60,17 @@ def _unflatten_estimator(static: Any, leaves: Any) -> Any:
     vars(estimator).update(attributes)
     if fit is not None:
         estimator_name, feature_count, names, parameters, scalars = fit
-        weight_sum, floor, solver_name, max_count = scalars
-        if isinstance(weight_sum, tuple):
-            weight_sum = np.reshape(weight_sum[1], weight_sum[0])
+        fields: dict[str, Any] = {
+            name: np.reshape(value[1], value[0]) if isinstance(value, tuple) else value
+            for name, value in scalars
+        }
         arrays, column_statistics, results = leaves
         model = Model(
             **dict(zip(_LEAF_NAMES, arrays, strict=True)),
             known_host_vectors=None,
-            weight_sum=weight_sum,
-            floor=floor,
-            solver_name=solver_name,
+            **fields,
             report=FitReport(),
             column_statistics=ColumnStatistics._make(column_statistics),
-            max_whitening_count=max_count,
         )
         vars(estimator)["_state"] = FitState(
             feature_count=feature_count,

@@ -54,6 +54,7 @@ class LinearReduction(Estimator):
             Ignored.
         sample_weight : array of shape (n,) or None, default None
             How often each row counts. With `batched=True`, the shape may also be (..., n).
+            `Moments` and iterables of batches take no weights here.
 
         Returns
         -------
@@ -64,6 +65,8 @@ class LinearReduction(Estimator):
         ------
         ValueError
             If the parameters or the data are invalid.
+        TypeError
+            If `X` is not a supported container, such as a path.
         MemoryError
             If the solver requires more memory than the device has.
         numpy.linalg.LinAlgError
@@ -79,7 +82,7 @@ class LinearReduction(Estimator):
                     "sample_weight describes one array, but X is an iterable of batches. Pass one "
                     "array, or call moments or PCA.partial_fit for each batch, with its weights."
                 )
-            self.fit_state_ = self._fit_batches(X)
+            self.fit_state_ = self._fit_stream(X)
         else:
             self.fit_state_ = self._fit_values(*self._extract_training_values(X), sample_weight)
         return self
@@ -251,7 +254,7 @@ class LinearReduction(Estimator):
     def _fit_moments(self, moments: Moments) -> FitState:
         raise NotImplementedError
 
-    def _fit_batches(self, batches: Iterable[Any]) -> FitState:
+    def _fit_stream(self, batches: Iterable[Any]) -> FitState:
         raise NotImplementedError
 
     def _get_parameters(self) -> Mapping[str, Any]:

@@ -60,8 +60,8 @@ def svd(A: Any, k: int, *, device: Any = None) -> SVDResult:
     -------
     SVDResult
         The named tuple `(U, S, Vh)` of dense arrays, in the library and on the device of `A`. They
-        are float64 if `A` has float64 values or 32- or 64-bit integers, or if float32 cannot
-        represent `S`. Otherwise they are float32, also for half precision.
+        are float64 if `A` has float64 values or 32- or 64-bit integers, or if `S` is above 1e34 or
+        near 1e-31 and below. Otherwise they are float32, also for half precision.
 
     Raises
     ------

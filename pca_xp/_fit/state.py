@@ -1,4 +1,4 @@
-"""What an estimator or a layer keeps between calls."""
+"""The state of an estimator or a layer, and the two ways to it: a whole fit, or one more batch."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -63,8 +63,8 @@ class FitState:
     def validate_resumable(self) -> None:
         if self.accumulator is None:
             raise InvalidStateError(
-                "partial_fit cannot add to a model from fit or load, which keeps only its "
-                "components. Create a new PCA, and pass every batch to partial_fit."
+                "partial_fit cannot add to this model, which keeps only its components, as after "
+                "fit or load. Create a new PCA, and pass every batch to partial_fit."
             )
 
     def validate_columns(self, source: Source, feature_names: FeatureNames) -> None:

@@ -17,13 +17,10 @@ from pca_xp._fit.state import FitState
 from pca_xp._model.model import MIXING_NAMES, Model
 from pca_xp._model.ranges import find_range_error
 from pca_xp._storage.records import (
-    decode_column_statistics,
-    decode_mixing,
-    decode_model_vectors,
+    MODEL_SCALAR_KEYS,
+    decode_model,
     decode_stream,
-    encode_column_statistics,
-    encode_mixing,
-    encode_model_vectors,
+    encode_model,
     encode_stream,
     migrate_v1_parameters,
 )
@@ -94,8 +91,8 @@ def validate_name_count(names: FeatureNames, feature_count: int) -> None:
 
 
 def _convert_to_json_value(value: Any) -> Any:
-    """Convert a NumPy scalar. A random generator has no JSON form, and no use after a fit."""
-    return value.item() if isinstance(value, np.generic) else None
+    """Convert a NumPy value. A random generator has no JSON form, and no use after a fit."""
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else None
 
 
 def _validate_format(path: PathLike, metadata: dict[str, str], file_format: FileFormat) -> None:
@@ -136,16 +133,12 @@ def write_model_file(path: PathLike, state: FitState) -> None:
         assert accumulator is not None
         tensors = encode_stream(accumulator)
     else:
+        record = encode_model(model)
         # safetensors writes the memory as it is, and ignores the strides.
-        tensors = {"components": np.ascontiguousarray(model.backend.to_host(model.components))}
-        tensors |= encode_model_vectors(model)
-        tensors |= encode_column_statistics(model) | encode_mixing(model)
-        details |= {
-            "n_samples": np.asarray(model.weight_sum).tolist(),
-            "floor": model.floor,
-            "route": model.solver_name,
-            "max_whitening_count": model.max_whitening_count,
-        }
+        components = np.ascontiguousarray(model.backend.to_host(record["components"]))
+        tensors = {"components": components, **record["vectors"]}
+        details |= {key: record[key] for key in MODEL_SCALAR_KEYS}
+        details["route"] = details.pop("solver")
     version = _STREAM_VERSION if model is None else _PCA_VERSION
     if state.estimator_name != "PCA":
         version, details["estimator"] = _FORMAT.version, state.estimator_name
@@ -163,7 +156,7 @@ def read_model_file(path: PathLike, backend: Backend) -> FitState:
             accumulator = decode_stream(tensors, backend, create_options(parameters))
             feature_count = accumulator.get_statistics().feature_count
         else:
-            model = _decode_model(tensors, details)
+            model = _read_model(tensors, details)
             feature_count = model.feature_count
             parameters = migrate_v1_parameters(model, parameters) if name == "PCA" else parameters
         validate_name_count(names, feature_count)
@@ -189,7 +182,7 @@ def read_model_file(path: PathLike, backend: Backend) -> FitState:
         return replace(state, model=model.convert_arrays(backend, dtype))
 
 
-def _decode_model(tensors: Tensors, details: dict[str, Any]) -> Model:
+def _read_model(tensors: Tensors, details: dict[str, Any]) -> Model:
     components, weight_sum = tensors["components"], details["n_samples"]
     *batch_shape, component_count, feature_count = components.shape
     lengths = {
@@ -207,15 +200,7 @@ def _decode_model(tensors: Tensors, details: dict[str, Any]) -> Model:
             raise ValueError(f"{key} has the shape {tensors[key].shape}")
     if any(np.isnan(tensor).any() for tensor in tensors.values()):
         raise ValueError("it contains NaN")
-    model = Model.create(
-        components,
-        decode_model_vectors(tensors),
-        weight_sum=np.reshape(weight_sum, (*batch_shape, 1))
-        if isinstance(weight_sum, list)
-        else weight_sum,
-        floor=details["floor"],
-        solver_name=details["route"],
-        column_statistics=decode_column_statistics(tensors),
-        max_whitening_count=details.get("max_whitening_count"),
-    )
-    return decode_mixing(model, tensors)
+    record = {"components": components, "vectors": tensors, "solver": details["route"], **details}
+    if isinstance(weight_sum, list):
+        record["n_samples"] = np.reshape(weight_sum, (*batch_shape, 1))
+    return decode_model(record)

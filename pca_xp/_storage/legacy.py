@@ -11,7 +11,7 @@ from pca_xp._model.model import Model
 from pca_xp._storage.records import (
     MODEL_VECTOR_KEYS,
     State,
-    decode_model_vectors,
+    decode_model,
     decode_options,
     decode_statistics,
     encode_feature_names,
@@ -81,8 +81,8 @@ def _upgrade_model(model: Any) -> Model:
     to_host = get_backend(model.components).to_host
     rows = {key: getattr(model, key, None) for key in MODEL_VECTOR_KEYS}
     vectors = {key: to_host(row)[..., 0, :] for key, row in rows.items() if row is not None}
-    host_vectors = decode_model_vectors(vectors)
-    return Model.create(model.components, host_vectors, model.count, model.floor, model.route)
+    scalars = {"n_samples": model.count, "floor": model.floor, "solver": model.route}
+    return decode_model({"components": model.components, "vectors": vectors, **scalars})
 
 
 def _upgrade_stream(stream: Any, options: Any) -> StatisticsAccumulator:

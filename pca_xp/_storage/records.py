@@ -1,6 +1,7 @@
-"""The state in a pickle: a version, plain values and arrays, under keys that never change.
+"""The one record of a model, and the one of statistics: plain values and arrays, by stored key.
 
-Each table maps a stored key to the field that holds it, so that a field can be renamed freely.
+A pickle holds these records as they are. Files and `state_dict`s hold their entries as tensors.
+Each table maps a key, which never changes, to its field, so that a field can be renamed freely.
 """
 
 from collections.abc import Mapping
@@ -8,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from pca_xp._backends.arrays import Array
 from pca_xp._backends.base import Backend
 from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.registry import get_backend
@@ -24,7 +24,6 @@ from pca_xp._model.model import MIXING_NAMES, ColumnStatistics, HostVectors, Mod
 
 PICKLE_VERSION = 1
 
-# Model files and the layer's `state_dict` use these keys, too.
 MODEL_VECTOR_KEYS = {
     "shift": "mean_high",
     "offset": "mean_low",
@@ -33,15 +32,11 @@ MODEL_VECTOR_KEYS = {
     "residual": "discarded_norm",
     "resolved": "significance_mask",
 }
-_VECTOR_KEYS = {
-    "stream_shift": "mean_high",
-    "stream_offset": "mean_low",
-    "stream_squares": "sums_of_squares",
-    "stream_unit": "scale_factors",
-}
-
-_COLUMN_STATISTICS_KEYS = {
-    key: key for key in ("column_norms", "column_means", "parallel_variances")
+MODEL_SCALAR_KEYS = {
+    "n_samples": "weight_sum",
+    "floor": "floor",
+    "solver": "solver_name",
+    "max_whitening_count": "max_whitening_count",
 }
 _STATISTICS_KEYS = {
     "weight": "weight_sum",
@@ -52,6 +47,9 @@ _STATISTICS_KEYS = {
     "scatter": "scatter_matrix",
     "unit": "scale_factors",
 }
+_STREAM_VECTOR_KEYS = "shift", "offset", "squares", "unit", "resolution"
+STREAM_KEYS = tuple(f"stream_{key}" for key in (*_STREAM_VECTOR_KEYS, "scatter", "counts", "error"))
+_FACTOR_STATUS = 2  # the last entry of "stream_error" if "stream_scatter" is a triangular factor
 _OPTION_KEYS = {
     key: key
     for key in ("n_components", "center", "standardize", "batched", "svd_solver", "tol", "seed")
@@ -77,6 +75,13 @@ _ATTEMPT_KEYS = {
 
 type State = dict[str, Any]
 
+_OPTIONAL_MODEL_ENTRIES: State = {
+    "solver": "",
+    "max_whitening_count": None,
+    "attempts": (),
+    "kernel_failures": (),
+}
+
 
 def validate_pickle_version(state: State) -> None:
     if state.get("version") != PICKLE_VERSION:
@@ -86,40 +91,46 @@ def validate_pickle_version(state: State) -> None:
         )
 
 
-def encode_model_vectors(model: Model) -> dict[str, HostArray]:
-    """Return the vectors that are present, by stored key, in the precision of the model."""
-    dtype = f"float{model.backend.get_bits(model.dtype)}"
-    vectors = _encode_fields(model.read_host_vectors(), MODEL_VECTOR_KEYS)
-    return {key: np.array(v, dtype, order="C") for key, v in vectors.items() if v is not None}
+def encode_model(model: Model) -> State:
+    """Return the record of `model`. Only its components remain on their device."""
+    backend = model.backend
+    dtype = f"float{backend.get_bits(model.dtype)}"
+    own = _encode_fields(model.read_host_vectors(), MODEL_VECTOR_KEYS)
+    own |= {key: backend.to_host(a) for key, a in model.get_arrays().items() if key in MIXING_NAMES}
+    vectors = {
+        key: np.array(vector, dtype if key in own else np.float64, order="C")
+        for key, vector in (own | model.column_statistics._asdict()).items()
+        if vector is not None
+    }
+    return {
+        "components": backend.detach(model.components),
+        "vectors": vectors,
+        **_encode_fields(model, MODEL_SCALAR_KEYS),
+        "attempts": [_encode_fields(attempt, _ATTEMPT_KEYS) for attempt in model.report.attempts],
+        "kernel_failures": list(model.report.kernel_failures),
+    }
 
 
-def decode_model_vectors(vectors: Mapping[str, HostArray | None]) -> HostVectors:
-    fields = _decode_fields({"scale": None, "resolved": None, **vectors}, MODEL_VECTOR_KEYS)
-    fields = {k: v if v is None else v.astype(np.float64) for k, v in fields.items()}
-    return HostVectors(**fields)
-
-
-def encode_column_statistics(model: Model) -> dict[str, HostArray]:
-    vectors = _encode_fields(model.column_statistics, _COLUMN_STATISTICS_KEYS)
-    return {key: np.array(v, np.float64, order="C") for key, v in vectors.items() if v is not None}
+def decode_model(record: State) -> Model:
+    """Return the model of `record`, which may lack the solver, the report and optional vectors."""
+    record = _OPTIONAL_MODEL_ENTRIES | record
+    vectors = {key: vector.astype(np.float64) for key, vector in record["vectors"].items()}
+    host_vectors = _decode_fields({"scale": None, "resolved": None, **vectors}, MODEL_VECTOR_KEYS)
+    attempts = (SolverAttempt(**_decode_fields(a, _ATTEMPT_KEYS)) for a in record["attempts"])
+    model = Model.create(
+        record["components"],
+        HostVectors(**host_vectors),
+        **_decode_fields(record, MODEL_SCALAR_KEYS),
+        report=FitReport(tuple(attempts), tuple(record["kernel_failures"])),
+        column_statistics=decode_column_statistics(vectors),
+    )
+    if "mixing" not in vectors:
+        return model
+    return model.attach_mixing(unmixing=vectors["unmixing"], mixing=vectors["mixing"])
 
 
 def decode_column_statistics(vectors: Mapping[str, HostArray]) -> ColumnStatistics:
-    return ColumnStatistics(
-        **{field: vectors.get(key) for key, field in _COLUMN_STATISTICS_KEYS.items()}
-    )
-
-
-def encode_mixing(model: Model) -> dict[str, HostArray]:
-    arrays = {name: getattr(model, name) for name in MIXING_NAMES}
-    read = model.backend.to_host
-    return {key: np.array(read(a), order="C") for key, a in arrays.items() if a is not None}
-
-
-def decode_mixing(model: Model, matrices: Mapping[str, HostArray]) -> Model:
-    if "mixing" not in matrices:
-        return model
-    return model.attach_mixing(unmixing=matrices["unmixing"], mixing=matrices["mixing"])
+    return ColumnStatistics._make(map(vectors.get, ColumnStatistics._fields))
 
 
 def migrate_v1_parameters(model: Model, parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -151,7 +162,7 @@ def encode_statistics(statistics: SufficientStatistics) -> State:
     factor = compute_triangular_factor(statistics)
     return {
         **_encode_fields(statistics, _STATISTICS_KEYS),
-        "resolution": _encode_resolution(statistics),
+        "resolution": np.where(statistics.is_integer, -1, 1) * statistics.constant_thresholds,
         "factor": factor,
         "like": prototype,
     }
@@ -159,11 +170,15 @@ def encode_statistics(statistics: SufficientStatistics) -> State:
 
 def decode_statistics(state: State) -> SufficientStatistics:
     backend = get_backend(state["like"])
-    fields = _decode_fields(state, _STATISTICS_KEYS) | _decode_resolution(state["resolution"])
-    bits, factor = backend.get_bits(state["like"].dtype), state.get("factor")  # which 0.2.0 lacks
-    return certify_scatter_matrix(
-        SufficientStatistics(backend=backend, bits=bits, factor=factor, **fields)
+    statistics = SufficientStatistics(
+        backend=backend,
+        bits=backend.get_bits(state["like"].dtype),
+        constant_thresholds=abs(state["resolution"]),
+        is_integer=state["resolution"] < 0,
+        factor=state.get("factor"),  # which 0.2.0 lacks
+        **_decode_fields(state, _STATISTICS_KEYS),
     )
+    return certify_scatter_matrix(statistics)
 
 
 def encode_fit_state(state: FitState | None) -> State | None:
@@ -172,7 +187,7 @@ def encode_fit_state(state: FitState | None) -> State | None:
     return {
         "n_features": state.feature_count,
         "feature_names": encode_feature_names(state.feature_names),
-        "model": state.model and _encode_model(state.model),
+        "model": state.model and encode_model(state.model),
         "stream": state.accumulator and _encode_accumulator(state.accumulator),
         "parameters": dict(state.parameters),
         "weighted": state.is_weighted,
@@ -187,7 +202,7 @@ def decode_fit_state(state: State | None) -> FitState | None:
     return FitState(
         feature_count=state["n_features"],
         feature_names=decode_feature_names(state["feature_names"]),
-        model=state["model"] and _decode_model(state["model"]),
+        model=state["model"] and decode_model(state["model"]),
         accumulator=state["stream"] and _decode_accumulator(state["stream"]),
         parameters=state["parameters"],
         is_weighted=state.get("weighted", False),  # 0.2.0 lacks this key and the next two
@@ -198,37 +213,6 @@ def decode_fit_state(state: State | None) -> FitState | None:
 
 def decode_options(state: State) -> Options:
     return Options(**_decode_fields(state, _OPTION_KEYS))
-
-
-def _encode_model(model: Model) -> State:
-    return {
-        "components": model.backend.detach(model.components),
-        "vectors": encode_model_vectors(model)
-        | encode_column_statistics(model)
-        | encode_mixing(model),
-        "max_whitening_count": model.max_whitening_count,
-        "n_samples": model.weight_sum,
-        "floor": model.floor,
-        "solver": model.solver_name,
-        "attempts": [_encode_fields(attempt, _ATTEMPT_KEYS) for attempt in model.report.attempts],
-        "kernel_failures": list(model.report.kernel_failures),
-    }
-
-
-def _decode_model(state: State) -> Model:
-    attempts = (SolverAttempt(**_decode_fields(a, _ATTEMPT_KEYS)) for a in state["attempts"])
-    components: Array = state["components"]
-    model = Model.create(
-        components,
-        decode_model_vectors(state["vectors"]),
-        weight_sum=state["n_samples"],
-        floor=state["floor"],
-        solver_name=state["solver"],
-        report=FitReport(tuple(attempts), tuple(state["kernel_failures"])),
-        column_statistics=decode_column_statistics(state["vectors"]),
-        max_whitening_count=state["max_whitening_count"],
-    )
-    return decode_mixing(model, state["vectors"])
 
 
 def _encode_accumulator(accumulator: StatisticsAccumulator) -> State:
@@ -248,12 +232,60 @@ def _decode_accumulator(state: State) -> StatisticsAccumulator:
     )
 
 
-def _encode_resolution(statistics: SufficientStatistics) -> HostArray:
-    return np.where(statistics.is_integer, -1, 1) * statistics.constant_thresholds
+def encode_stream(accumulator: StatisticsAccumulator) -> dict[str, HostArray]:
+    """Return the record of the statistics as new float64 arrays, whose shapes depend on d alone."""
+    flushed = accumulator.flush_buffer()
+    statistics, budget = flushed.get_statistics(), flushed.error_budget
+    record, size = encode_statistics(statistics), statistics.feature_count
+    has_factor, stored = record["factor"] is not None, np.zeros((size, size))
+    if (matrix := record["factor" if has_factor else "scatter"]) is not None:
+        stored[: matrix.shape[0]] = get_backend(matrix).to_host(matrix)
+    status = _FACTOR_STATUS if has_factor else int(budget.is_exhausted)
+    record["unit"] = 1.0 if record["unit"] is None else record["unit"]
+    tensors = {
+        **{key: np.broadcast_to(record[key], size) for key in _STREAM_VECTOR_KEYS},
+        "scatter": stored,
+        "counts": (statistics.weight_sum, statistics.row_count, statistics.bits),
+        "error": (budget.error_bound, budget.component_count, budget.max_error, status),
+    }
+    return {f"stream_{key}": np.array(x, np.float64, order="C") for key, x in tensors.items()}
 
 
-def _decode_resolution(resolution: HostArray | float) -> State:
-    return {"constant_thresholds": abs(resolution), "is_integer": resolution < 0}
+def decode_stream(
+    tensors: Mapping[str, HostArray], backend: Backend, options: Options | None
+) -> StatisticsAccumulator:
+    """Return the stream on `backend`. Raises KeyError or ValueError if it is damaged."""
+    size = tensors["stream_shift"].size
+    shapes = {"stream_scatter": (size, size), "stream_counts": (3,), "stream_error": (4,)}
+    for key in STREAM_KEYS:
+        if tensors[key].dtype != np.float64 or not np.isfinite(tensors[key]).all():
+            raise ValueError(f"{key} is not a finite float64 tensor")
+        if tensors[key].shape != (shape := shapes.get(key, (size,))):
+            raise ValueError(f"{key} has the shape {tensors[key].shape}, not {shape}")
+    record: State = {key.removeprefix("stream_"): tensors[key].copy() for key in STREAM_KEYS}
+    weight_sum, row_count, bits = record["counts"].tolist()
+    error_bound, count, max_error, status = record["error"].tolist()
+    owner = backend if backend.supports_float64 else NUMPY_BACKEND
+    with owner.enforce_full_precision():
+        matrix = owner.from_host(record["scatter"], owner.accumulation_dtype)
+        if status == _FACTOR_STATUS:
+            record["factor"], scale = matrix, owner.from_host(record["unit"], matrix.dtype)
+            matrix = owner.linalg.compute_gram_matrix(matrix / scale)
+    record.update(
+        weight=weight_sum,
+        rows=int(row_count),
+        scatter=matrix if row_count else None,
+        unit=None if (record["unit"] == 1).all() else record["unit"],
+        like=backend.zeros((0,), backend.get_float_dtype(int(bits))),
+    )
+    budget = ErrorBudget(
+        error_bound=error_bound,
+        component_count=int(count),
+        max_error=max_error,
+        is_exhausted=status == 1,
+        kernel_name="resumed" if error_bound else None,
+    )
+    return StatisticsAccumulator(options, decode_statistics(record), budget)
 
 
 def _encode_fields(value: object, keys: Mapping[str, str]) -> State:
@@ -262,76 +294,3 @@ def _encode_fields(value: object, keys: Mapping[str, str]) -> State:
 
 def _decode_fields(state: Mapping[str, Any], keys: Mapping[str, str]) -> State:
     return {field: state[key] for key, field in keys.items()}
-
-
-STREAM_KEYS = (
-    *_VECTOR_KEYS,
-    "stream_resolution",
-    "stream_scatter",
-    "stream_counts",
-    "stream_error",
-)
-_FACTOR_STATUS = 2  # the last entry of "stream_error" if "stream_scatter" is a triangular factor
-
-
-def encode_stream(accumulator: StatisticsAccumulator) -> dict[str, HostArray]:
-    """Return new arrays. They contain no rows."""
-    flushed = accumulator.flush_buffer()
-    statistics, budget = flushed.get_statistics(), flushed.error_budget
-    size, factor = statistics.feature_count, compute_triangular_factor(statistics)
-    vectors = {key: getattr(statistics, field) for key, field in _VECTOR_KEYS.items()}
-    vectors["stream_resolution"] = _encode_resolution(statistics)
-    # One tensor holds either, so that the keys and the shapes do not depend on the data.
-    stored, matrix = np.zeros((size, size)), statistics.scatter_matrix if factor is None else factor
-    if matrix is not None:
-        stored[: matrix.shape[0]] = get_backend(matrix).to_host(matrix)
-    status = int(budget.is_exhausted) if factor is None else _FACTOR_STATUS
-    tensors = {
-        **{key: np.broadcast_to(1.0 if v is None else v, size) for key, v in vectors.items()},
-        "stream_scatter": stored,
-        "stream_counts": (statistics.weight_sum, statistics.row_count, statistics.bits),
-        "stream_error": (budget.error_bound, budget.component_count, budget.max_error, status),
-    }
-    return {key: np.array(tensor, np.float64, order="C") for key, tensor in tensors.items()}
-
-
-def decode_stream(
-    tensors: Mapping[str, HostArray], backend: Backend, options: Options | None
-) -> StatisticsAccumulator:
-    """Return the stream on `backend`. Raises KeyError or ValueError if it is damaged."""
-    for key in STREAM_KEYS:
-        if tensors[key].dtype != np.float64 or not np.isfinite(tensors[key]).all():
-            raise ValueError(f"{key} is not a finite float64 tensor")
-    weight_sum, row_count, bits = tensors["stream_counts"].tolist()
-    size = tensors["stream_shift"].size
-    shapes = dict.fromkeys((*_VECTOR_KEYS, "stream_resolution"), (size,)) | {
-        "stream_scatter": (size, size)
-    }
-    for key, shape in shapes.items():
-        if tensors[key].shape != shape:
-            raise ValueError(f"{key} has the shape {tensors[key].shape}, not {shape}")
-    vectors = {field: tensors[key].copy() for key, field in _VECTOR_KEYS.items()}
-    vectors |= _decode_resolution(tensors["stream_resolution"])
-    owner = backend if backend.supports_float64 else NUMPY_BACKEND
-    error_bound, count, max_error, status = tensors["stream_error"].tolist()
-    with owner.enforce_full_precision():
-        factor = None
-        scatter_matrix = owner.from_host(tensors["stream_scatter"].copy(), owner.accumulation_dtype)
-        if status == _FACTOR_STATUS:
-            factor, scale = (
-                scatter_matrix,
-                owner.from_host(tensors["stream_unit"], scatter_matrix.dtype),
-            )
-            scatter_matrix = owner.linalg.compute_gram_matrix(factor / scale)
-    statistics = SufficientStatistics(
-        backend=backend,
-        bits=backend.get_bits(backend.get_float_dtype(int(bits))),
-        weight_sum=weight_sum,
-        row_count=int(row_count),
-        scatter_matrix=scatter_matrix if row_count else None,
-        factor=factor,
-        **vectors | ({"scale_factors": None} if (vectors["scale_factors"] == 1).all() else {}),  # type: ignore[arg-type]
-    )
-    kernel_name = "resumed" if error_bound else None
-    budget = ErrorBudget(error_bound, int(count), max_error, status == 1, kernel_name)
-    return StatisticsAccumulator(options, certify_scatter_matrix(statistics), budget)

@@ -130,5 +130,5 @@ def validate_mask_values(mask: Array) -> None:
     if mask.dtype != torch.bool and (is_invalid := (mask != 0) & (mask != 1)).any():
         raise ValueError(
             f"mask contains {mask[is_invalid][0].item()}, but it must be boolean, or 1 for each "
-            "sample to keep and 0 for padding. Pass other factors as sample_weight."
+            "sample to keep and 0 for padding. Pass a comparison, such as mask > 0."
         )

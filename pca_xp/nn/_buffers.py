@@ -19,7 +19,7 @@ from pca_xp._storage.records import (
     MODEL_VECTOR_KEYS,
     STREAM_KEYS,
     decode_feature_names,
-    decode_model_vectors,
+    decode_model,
     decode_stream,
     encode_feature_names,
     encode_stream,
@@ -94,9 +94,14 @@ def encode_buffers(
 def create_placeholder_model(component_count: int, feature_count: int) -> Model:
     """Return a NumPy model with the shapes of a fit, but meaningless values."""
     row, components = np.ones(feature_count), np.broadcast_to(0.0, (component_count, feature_count))
-    return Model.create(
-        components, HostVectors(row, row, row, np.ones(component_count), np.ones(1)), 2, 0
+    vectors = HostVectors(
+        mean_high=row,
+        mean_low=row,
+        scale=row,
+        singular_values=np.ones(component_count),
+        discarded_norm=np.ones(1),
     )
+    return Model.create(components, vectors, weight_sum=2, floor=0)
 
 
 def decode_buffers(buffers: Mapping[str, Array], dtype: object) -> Model:
@@ -106,13 +111,14 @@ def decode_buffers(buffers: Mapping[str, Array], dtype: object) -> Model:
         del vectors["scale"]
     is_unknown = vectors.get("resolved", np.zeros(1)) < 0
     weight_sum = buffers["n_samples"].item()
-    return Model.create(
-        buffers["components"].to(dtype),
-        decode_model_vectors(vectors),
-        int(weight_sum) if float(weight_sum).is_integer() else weight_sum,
-        buffers["floor"].item(),
-        max_whitening_count=int(is_unknown.argmax()) if is_unknown.any() else None,
-    )
+    record = {
+        "components": buffers["components"].to(dtype),
+        "vectors": vectors,
+        "n_samples": int(weight_sum) if float(weight_sum).is_integer() else weight_sum,
+        "floor": buffers["floor"].item(),
+        "max_whitening_count": int(is_unknown.argmax()) if is_unknown.any() else None,
+    }
+    return decode_model(record)
 
 
 def find_state_error(

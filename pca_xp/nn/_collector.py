@@ -100,7 +100,8 @@ class ActivationCollector:
         self._options = create_options(self._parameters)
         validate_stream_options(self._options)
         modules = {_remove_compile_prefix(name): module for name, module in model.named_modules()}
-        self._modules = {name: modules[name] for name in _match_names(modules, patterns)}
+        self._patterns = [patterns] if isinstance(patterns, str) else list(patterns)
+        self._modules = {name: modules[name] for name in _match_names(modules, self._patterns)}
         self._capture, self._dim = capture, dim
         self._backend = None if device is None else get_backend(torch.empty(0, device=device))
         self._streams = {name: self._create_stream() for name in self._modules}
@@ -175,8 +176,9 @@ class ActivationCollector:
         Returns
         -------
         dict of str to pca_xp.PCA
-            A fitted estimator for each module name, in the order of `named_modules()`. Its tensors
-            are float64 for float64 activations, and otherwise float32.
+            A fitted estimator for each module name, in the order of `named_modules()`, with the
+            dtype that `PCA.fit` would give. A module that has not run is omitted if only a wildcard
+            selected it.
 
         Raises
         ------
@@ -189,7 +191,12 @@ class ActivationCollector:
             feature_counts = {name: self._streams[name].feature_count for name in names}
             if process_group is not None:
                 feature_counts = _gather_feature_counts(feature_counts, process_group)
+            has_any_run = any(feature_counts.values())
             for name, feature_count in feature_counts.items():
+                # A wildcard also matches modules whose weights are used without calling them.
+                is_required = name in self._patterns or self._streams[name].error_message
+                if has_any_run and not (feature_count or is_required):
+                    continue
                 with _name_module_in_errors(name):
                     state = self._fit_module(name, feature_count, process_group)
                 fits[name] = create_estimator(state)

@@ -170,3 +170,12 @@ def test_uncertain_or_interior_total_is_an_error(read_text, text, line):
 def test_data_that_resemble_a_total_are_kept(read_text, values):
     header = ",".join(f"x{index}" for index in range(values.shape[1]))
     assert_array_equal(read_text(format_csv(header, *values.T)).values, values)
+
+
+@pytest.mark.parametrize("missing_policy", ["error", "keep"])
+def test_text_after_an_empty_row_is_a_footnote(read_text, missing_policy):
+    data = "name,a,b\nx,1.5,7\ny,4,2\nz,2,9\n"
+    table = read_text(f"{data},,\nSource: lab 3,,\nn = 3,,\n", missing_policy=missing_policy)
+    assert table.values.tolist() == [[1.5, 7], [4, 2], [2, 9]]
+    assert table.notes == ("Ignored the text from line 6 on, as footnotes",)
+    assert len(read_text(f"{data}w,,\n", missing_policy="keep").values) == 4

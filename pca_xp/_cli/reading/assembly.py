@@ -25,7 +25,7 @@ from pca_xp._core.dtype_limits import HostArray
 from pca_xp._data.frames import format_names
 
 _NO_FEATURE_MESSAGE = "no column is numeric. Pass a table of numbers, or its --delimiter."
-_MAX_HEADER_ROWS = 30
+_MAX_TEXT_ROWS = 30  # above or below the data
 _STRING_DTYPES = pa.string(), pa.large_string()
 
 
@@ -109,9 +109,8 @@ class _TableBuilder:
             label_name=None if self._label_index is None else self.names[self._label_index],
             skip_reasons={self.names[index]: reason for index, reason in sorted(reasons.items())},
         )
-        return _drop_empty_rows(
-            table.select_features(positions, self._get_dtype(features)), options
-        )
+        table = table.select_features(positions, self._get_dtype(features))
+        return _drop_empty_rows(_drop_footnotes(table), options)
 
     def _write_batches(self, batches: Iterator[Batch]) -> tuple[HostArray, Any]:
         """Return the parsed columns, and an Arrow table of those that may describe the rows."""
@@ -159,7 +158,7 @@ class _TableBuilder:
                     f"{parser.format_cell(number, index)} contains {examples[0][:60]!r}, "
                     f"{problem}. Correct the cell, or exclude the column with --skip."
                 )
-                is_near_start = number < row_columns["number"][0].as_py() + _MAX_HEADER_ROWS
+                is_near_start = number < row_columns["number"][0].as_py() + _MAX_TEXT_ROWS
                 if is_near_start and self._source.header_description:
                     message += " If the data start later, pass --header-line or --data-line."
                 raise ValueError(message)
@@ -218,6 +217,21 @@ def _find_model_indices(names: list[str], model_names: Sequence[str]) -> list[in
     if len(set(model_names)) < len(model_names):
         raise ValueError("the model has repeated feature names. Fit it again.")
     return [indices[name] for name in model_names]
+
+
+def _drop_footnotes(table: Table) -> Table:
+    """Drop the last rows from an empty one on, if none of them has a number."""
+    assert table.is_empty_row is not None
+    lacks_numbers = np.isnan(table.values[-_MAX_TEXT_ROWS:]).all(axis=1)
+    is_trailing = np.logical_and.accumulate(lacks_numbers[::-1])[::-1]
+    is_dropped = np.zeros(len(table.values), bool)
+    is_dropped[-_MAX_TEXT_ROWS:] = np.logical_or.accumulate(
+        is_trailing & table.is_empty_row[-_MAX_TEXT_ROWS:]
+    )
+    if not (is_footnote := is_dropped & ~table.is_empty_row).any():
+        return table
+    location = table.format_row(int(is_footnote.argmax()))
+    return table.drop_rows(is_dropped, f"Ignored the text from {location} on, as footnotes")
 
 
 def _drop_empty_rows(table: Table, options: ReadOptions) -> Table:
