@@ -9,13 +9,14 @@ from pca_xp._backends.base import Backend
 from pca_xp._core.dtype_limits import (
     LIMITS,
     HostArray,
+    RoundingError,
     is_true_for_all,
     round_to_power_of_two,
     split_mean,
 )
 from pca_xp._core.errors import RangeError
 from pca_xp._core.tolerance import get_tolerance
-from pca_xp._data.statistics import SufficientStatistics, add_outer_product
+from pca_xp._data.statistics import FLOAT64_ROUNDING, SufficientStatistics, add_outer_product
 
 
 def upload_preprocessing(
@@ -78,6 +79,22 @@ class Standardization:
             squares = self._scale_columns() ** 2
             self.max_diagonal = squares.max(axis=-1)
         self.trace: HostArray = squares.sum(axis=-1)
+        # Present if XᵀX is a float32 scatter matrix plus a dominant mean, added in float64.
+        self.uncentered_error = None if center else self._bound_uncentered_error()
+
+    def _bound_uncentered_error(self) -> RoundingError | None:
+        """The products are of centered rows, so their rounding does not grow with the mean."""
+        statistics, error = self.statistics, self.statistics.rounding_error
+        if not statistics.backend.supports_float64 or error.per_eigenvalue < LIMITS[32].eps / 2:
+            return None
+        squares = self.scale_row(statistics.column_norms) ** 2
+        centered_trace = squares.sum(axis=-1)  # a bound on the largest centered eigenvalue
+        if not is_true_for_all(self.trace > 2 * centered_trace):
+            return None
+        bound = error.compute_bound(squares.max(axis=-1), centered_trace) / self.max_diagonal
+        return FLOAT64_ROUNDING._replace(
+            per_diagonal=FLOAT64_ROUNDING.per_diagonal + float(np.max(bound))
+        )
 
     def _scale_columns(self) -> HostArray:
         """Set the divisors, and return the norms of the resulting columns."""
@@ -145,5 +162,7 @@ class Standardization:
         matrix = statistics.compute_scatter_matrix(divisors)
         if self.is_centered:
             return matrix
+        if self.uncentered_error:
+            matrix = statistics.backend.cast(matrix, statistics.backend.accumulation_dtype)
         mean = (statistics.mean_high + statistics.mean_low) / divisors
         return add_outer_product(matrix, mean * statistics.weight_sum**0.5)

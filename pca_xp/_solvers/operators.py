@@ -42,13 +42,16 @@ class FormedOperator:
 
     def __init__(self, matrix: CenteredMatrix) -> None:
         self.backend = backend = matrix.backend
-        self.dtype = get_formed_dtype(matrix.kernels)
+        self._kernels, standardization = matrix.kernels, matrix.standardization
+        uncentered_error = standardization.uncentered_error if matrix.has_scatter_matrix else None
+        self.dtype = (
+            backend.accumulation_dtype if uncentered_error else get_formed_dtype(matrix.kernels)
+        )
         self.matrix = backend.cast(matrix.gram_matrix, self.dtype)
         self.product_eps, self.can_promote = backend.get_eps(self.dtype), matrix.can_promote
-        self._kernels, standardization = matrix.kernels, matrix.standardization
         if matrix.has_scatter_matrix:
             self.trace, self.max_diagonal = standardization.trace, standardization.max_diagonal
-            self.rounding_error = standardization.statistics.rounding_error
+            self.rounding_error = uncentered_error or standardization.statistics.rounding_error
         else:
             diagonal = backend.to_host(backend.linalg.get_diagonal(self.matrix)).astype(np.float64)
             self.trace, self.max_diagonal = diagonal.sum(axis=-1), diagonal.max(axis=-1)

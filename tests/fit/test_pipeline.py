@@ -107,3 +107,13 @@ def test_the_plan_depends_on_the_device_and_the_shape(
     source = create_source(np.broadcast_to(np.float32(0), shape))
     first = create_plan(source, create_options(PCA(count).get_params()))[0]
     assert (first.solver.name, first.operand) == (solver, operand)
+
+
+@pytest.mark.parametrize("mean", [1, 100])
+@pytest.mark.parametrize("standardize", [False, True])
+def test_a_dominant_mean_does_not_repeat_an_uncentered_fit_in_float64(xp, mean, standardize):
+    x = make_matrix_with_spectrum(3000, 80, np.arange(1, 81) ** -0.5, offset=0)
+    x = (x / x.std() + mean).astype(np.float32)
+    pca = PCA(20, center=False, standardize=standardize).fit(xp.asarray(x))
+    assert [attempt.dtype for attempt in pca.fit_report_.attempts] == ["float32"]
+    assert_accuracy_guarantee(pca, x, xp.asarray(x))
