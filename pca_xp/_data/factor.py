@@ -8,6 +8,7 @@ statistics also hold a factor F with FᵀF = XᵀX, which QR updates without squ
 
 import functools
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -27,6 +28,7 @@ from pca_xp._data.statistics import SufficientStatistics, merge_statistics
 # The factors by which the diagonal may grow before the next test. A matrix that was stored without
 # a factor must pass again when it is loaded, so that test has no margin.
 _MERGED_GROWTH_FACTORS, _LOADED_GROWTH_FACTORS = (16.0, 2.0), (16.0, 0.9)
+_UNTHREADED_CHOLESKY_SIZES = range(64, 1700)  # BLAS does not thread a smaller one
 
 
 def merge_without_loss(
@@ -103,7 +105,10 @@ def _factorize_correlations(statistics: SufficientStatistics, shift: float) -> A
     matrix = statistics.compute_scatter_matrix(np.where(norms > 0, norms, 1.0))
     # Its diagonal is set, so that a constant column does not make it singular.
     matrix = backend.linalg.shift_diagonal(backend.linalg.scale_diagonal(matrix, 0.0), 1 - shift)
-    return backend.linalg.call_linalg("cholesky", matrix)
+    # After a threaded call, idle BLAS threads spin, and would slow the pass over the next batch.
+    is_brief = statistics.feature_count in _UNTHREADED_CHOLESKY_SIZES
+    with backend.executor.disable_threading() if is_brief else nullcontext():
+        return backend.linalg.call_linalg("cholesky", matrix.mT)  # the layout that LAPACK reads
 
 
 def compute_triangular_factor(statistics: SufficientStatistics) -> Array | None:
