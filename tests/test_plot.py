@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from pca_xp import PCA
+from pca_xp import PCA, FastICA
 from pca_xp._wine import load_wine
 from tests.support.matrices import make_matrix_with_spectrum
 
@@ -193,3 +193,11 @@ def test_scree_draws_parallel_analysis_thresholds():
 def test_plots_reject_invalid_options(draw_plot, options, message):
     with pytest.raises(ValueError, match=message):
         draw_plot(PCA(2).fit(WINE.data), WINE.data, **options)
+
+
+@pytest.mark.parametrize("name", plot.__all__)
+def test_a_plot_rejects_a_model_that_is_not_a_pca(name):
+    x = np.random.default_rng(0).random((200, 3))
+    arguments = [x] if name in ("scores", "biplot", "outliers") else []
+    with pytest.raises(ValueError, match="is a FastICA, but a PCA is required"):
+        getattr(plot, name)(FastICA(2).fit(x), *arguments)

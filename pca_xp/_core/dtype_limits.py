@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 type HostArray = NDArray[Any]  # a few numbers for each column or component, in NumPy
+# It is an array, of shape (..., 1), only if each matrix of a batch has its own weights.
+type WeightSum = float | HostArray
 
 
 class DTypeLimits(NamedTuple):

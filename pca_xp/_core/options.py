@@ -41,9 +41,8 @@ class Options(NamedTuple):
     tol: float
     seed: int
     missing: str = "error"
-    requires_relative_accuracy: bool = (
-        False  # whether each component must be accurate relative to its own size
-    )
+    # Whether each component must be accurate relative to its own size.
+    requires_relative_accuracy: bool = False
     requires_float64_result: bool = False  # whether the results are outside the range of float32
 
     def get_max_component_count(self, row_count: int, feature_count: int) -> int:

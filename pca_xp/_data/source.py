@@ -6,13 +6,14 @@ import math
 import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from pca_xp._backends.arrays import AffineTransform, Array, Block, DType, Preprocessing
 from pca_xp._backends.base import Backend
 from pca_xp._backends.kernels import BlockKernels, get_portable_kernels
+from pca_xp._core.dtype_limits import WeightSum
 from pca_xp._core.errors import NonFiniteError, RangeError
 from pca_xp._data.partition import (
     BY_ROWS,
@@ -122,7 +123,7 @@ class LocalSource(Source):
         self.stored_dtype = stored_dtype
         self.dtype = backend.get_working_dtype(stored_dtype)
         self.sqrt_weights: Array | None = None  # shape (..., n, 1)
-        self.weight_sum: Any = float(shape[-2])  # shape (..., 1) if each matrix has its own weights
+        self.weight_sum: WeightSum = float(shape[-2])
         self.positive_weight_row_count = shape[-2]
         self.origin = 0, 0  # the first row and column of a chunk within a larger matrix
 

@@ -12,6 +12,7 @@ from pca_xp._core.dtype_limits import (
     LIMITS,
     HostArray,
     RoundingError,
+    WeightSum,
     round_to_power_of_two,
     split_mean,
 )
@@ -25,7 +26,7 @@ FLOAT64_ROUNDING = RoundingError.from_bits(64)
 class SufficientStatistics:
     backend: Backend  # of the results
     bits: int  # of the results' dtype
-    weight_sum: Any  # a float; of shape (..., 1) if each matrix of a batch has its own weights
+    weight_sum: WeightSum
     row_count: int  # of the rows whose weight is positive
     # One float64 number cannot hold both a large mean and its last digits.
     mean_high: HostArray
@@ -94,9 +95,8 @@ class SufficientStatistics:
         deviations = self.column_norms / (self.weight_sum - 1) ** 0.5
         if self.scale_factors is None:
             return deviations
-        return np.maximum(
-            deviations, LIMITS[64].smallest * (self.sums_of_squares > 0)
-        )  # only a constant has 0
+        # Only a constant has 0.
+        return np.maximum(deviations, LIMITS[64].smallest * (self.sums_of_squares > 0))
 
     def compute_scatter_matrix(self, divisors: HostArray | float) -> Array:
         """Return a new scatter matrix, of the data with each column divided by `divisors`."""

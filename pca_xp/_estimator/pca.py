@@ -787,7 +787,7 @@ class PCA(LinearReduction):
             model=accumulator.compute_model(),
             accumulator=accumulator,
             parameters=_select_fit_parameters(parameters),
-            is_weighted=moments.statistics.weight_sum != moments.statistics.row_count,
+            is_weighted=moments.count != moments.statistics.row_count,
         )
 
     def _fit_stream(self, batches: Iterable[Any]) -> FitState:

@@ -269,9 +269,8 @@ def _compute_spectral_moments(
         lambda chunk: chunk.reduce_blocks(summarize_block, merge_parts, partition), merge_parts
     )
     matrix = backend.linalg.compute_gram_matrix(xp.concat(parts).mT) if is_wide else parts[0]
-    matrix = matrix * (
-        size / xp.sum(backend.linalg.get_diagonal(matrix))
-    )  # the mean eigenvalue is then 1
+    # The mean eigenvalue is then 1.
+    matrix = matrix * (size / xp.sum(backend.linalg.get_diagonal(matrix)))
     squares, cubes = (float(xp.sum(matrix * product)) for product in (matrix, matrix @ matrix))
     second, third = squares - size, cubes - 3 * squares + 2 * size
     return 2 * second / (size * (size + 2)), 8 * third / (size * (size + 2) * (size + 4))

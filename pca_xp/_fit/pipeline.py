@@ -50,8 +50,11 @@ type _Data = Source | SufficientStatistics
 def fit_source(source: Source, options: Options) -> Model:
     """Fit data that can be read again, within the backend's `enforce_full_precision`."""
     detached = source.detach_gradients()
-    fit = _fit_batches if len(source.known_shape) > 2 else _run_pipeline
-    model = fit(detached, options)  # type: ignore[arg-type]
+    if len(source.known_shape) > 2:
+        assert isinstance(detached, DenseSource)  # no other source has leading axes
+        model = _fit_batches(detached, options)
+    else:
+        model = _run_pipeline(detached, options)
     if detached is not source and source.backend.requires_gradient(source.array):
         return attach_gradients(model, source, is_centered=options.center)  # type: ignore[arg-type]
     return model
@@ -128,8 +131,11 @@ class _FitRun:
 
     def _solve(self, strategy: Strategy) -> Model | Abort:
         data, options = self._data, self._options
-        is_threaded = strategy.partition is not None and isinstance(data, Source)
-        with data.limit_blas_threads(strategy.partition) if is_threaded else nullcontext():  # type: ignore[union-attr, arg-type]
+        with (
+            data.limit_blas_threads(strategy.partition)
+            if strategy.partition and isinstance(data, Source)
+            else nullcontext()
+        ):
             matrix = self._matrix = self._matrix or _create_matrix(
                 data, options, strategy, self._passes
             )

@@ -43,7 +43,9 @@ def build_model(
             else significance_mask
         )
         rank = int(np.count_nonzero(is_significant))
-        count = select_most_likely_count(spectrum, rank, statistics.weight_sum, tolerance.floor)
+        count = select_most_likely_count(
+            spectrum, rank, float(statistics.weight_sum), tolerance.floor
+        )
         significance_mask = None if significance_mask is None else significance_mask[:count]
         discarded = discarded + eigenvalues[count:].sum()
         eigenvalues, vectors = eigenvalues[:count], vectors[:count, :]

@@ -102,9 +102,8 @@ def merge_budgets(
     total: SufficientStatistics, budgets: list[ErrorBudget], options: Options
 ) -> ErrorBudget:
     """Return the budget of `total`, which merges streams that have these `budgets`."""
-    budget = max(
-        budgets, key=lambda part: part.max_error
-    )  # the rows of other streams only raise this limit
+    # The rows of other streams only raise this limit.
+    budget = max(budgets, key=lambda part: part.max_error)
     error_bound = sum(part.error_bound for part in budgets)
     return revalidate_budget(total, budget._replace(error_bound=error_bound), options)
 

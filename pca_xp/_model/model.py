@@ -11,7 +11,7 @@ import numpy as np
 from pca_xp._backends.arrays import Array, DType, Preprocessing
 from pca_xp._backends.base import Backend
 from pca_xp._backends.registry import get_backend
-from pca_xp._core.dtype_limits import HostArray
+from pca_xp._core.dtype_limits import HostArray, WeightSum
 from pca_xp._core.report import FitReport, SolverAttempt
 from pca_xp._core.tolerance import Tolerance
 
@@ -52,7 +52,7 @@ class Model:
     discarded_norm: Array
     significance_mask: Array | None
     known_host_vectors: HostVectors | None  # None after JAX has replaced the arrays
-    weight_sum: Any  # a float; a host array of shape (..., 1) if the matrices of a batch differ
+    weight_sum: WeightSum
     floor: float  # singular values up to this fraction of the first are rounding errors
     solver_name: str
     report: FitReport
@@ -71,7 +71,7 @@ class Model:
         cls,
         components: Array,
         vectors: HostVectors,
-        weight_sum: Any,
+        weight_sum: WeightSum,
         floor: float,
         solver_name: str = "",
         report: FitReport = FitReport(),  # noqa: B008 - it is immutable

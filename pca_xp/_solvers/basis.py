@@ -45,9 +45,8 @@ def _compute_host_eigenpairs(backend: Backend, matrix: Array) -> tuple[HostArray
     """NumPy decomposes a small matrix in less time than a device needs to start."""
     if backend.cost_model.read_seconds or matrix.shape[-1] <= _MAX_UNTHREADED_EIGH_SIZE:
         return NUMPY_BACKEND.linalg.eigh(backend.to_host(matrix))
-    eigenvalues, eigenvectors = backend.linalg.eigh(
-        matrix
-    )  # NumPy's threads would compete with its own
+    # NumPy's threads would compete with its own.
+    eigenvalues, eigenvectors = backend.linalg.eigh(matrix)
     return eigenvalues, backend.to_host(eigenvectors)
 
 

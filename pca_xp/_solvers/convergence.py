@@ -40,9 +40,8 @@ def compute_max_residual_ratio(
     error_bound = compute_ritz_error_bound(operator, ritz_values)
     if not problem.tol and not problem.is_within_tolerance(ritz_values, error_bound):
         if ritz_values.ndim > 1 or operator.can_promote:
-            permitted = np.maximum(
-                permitted, error_bound[..., None]
-            )  # the result will be discarded
+            # The result will be discarded.
+            permitted = np.maximum(permitted, error_bound[..., None])
         else:
             # Refinement recomputes the small pairs, and must not see leakage from the locked ones.
             count = problem.count_lockable(ritz_values, float(error_bound))

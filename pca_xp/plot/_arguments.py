@@ -41,6 +41,7 @@ def truncate_name(name: object) -> str:
 def format_component_titles(
     pca: PCA, components: Sequence[int], expected_count: int | None = None
 ) -> list[str]:
+    pca.fit_state_.validate_pca()
     variance_ratios = pca.summary().share
     is_count_invalid = not len(components) or len(components) != (expected_count or len(components))
     if is_count_invalid or not all(0 <= index < len(variance_ratios) for index in components):

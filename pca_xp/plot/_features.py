@@ -51,6 +51,7 @@ def loadings(
     ValueError
         If `pca` is batched or not fitted, or an argument does not match the fit.
     """
+    pca.fit_state_.validate_pca()
     return _draw_bars(pca, "Loading", pca.loadings_, components, feature_names, top, ax)
 
 
@@ -88,6 +89,7 @@ def contributions(
     ValueError
         If `pca` is batched or not fitted, or an argument does not match the fit.
     """
+    pca.fit_state_.validate_pca()
     ax = _draw_bars(pca, "Contribution", pca.contributions_, components, feature_names, top, ax)
     ax.axvline(1 / pca.n_features_in_, color="black", linewidth=0.8, linestyle="--")
     ax.xaxis.set_major_formatter(

@@ -72,6 +72,7 @@ def outliers(
     ValueError
         If `pca` is batched or not fitted, or an argument does not match the fit.
     """
+    pca.fit_state_.validate_pca()
     distances = compute_row_distances(pca, X, alpha, row_names, top, sample_weight)
     classes = convert_labels(labels, len(distances.values))
     return draw_row_distances(get_or_create_axes(ax), distances, classes, top, label_name)

@@ -37,6 +37,7 @@ def scree(pca: PCA, *, parallel: bool | None = None, ax: Any = None) -> Any:
     ValueError
         If `pca` is batched or not fitted, or has `center=False` and `parallel` is True.
     """
+    pca.fit_state_.validate_pca()
     shares = pca.summary().share
     has_thresholds = hasattr(pca, "parallel_variances_") if parallel is None else parallel
     thresholds = compute_threshold_ratios(pca)[: len(shares)] if has_thresholds else None
