@@ -63,7 +63,9 @@ class NumPyLinearAlgebra(LinearAlgebra):
         result, matrix = np.empty((len(x), matrix.shape[1]), x.dtype), np.ascontiguousarray(matrix)
 
         def write_rows(rows: slice) -> None:
-            np.add(np.matmul(x[rows], matrix, out=result[rows]), bias, out=result[rows])
+            block = result[rows]
+            np.matmul(x[rows], matrix, out=block)
+            block += bias
 
         slices = split_range_evenly(len(x), 2 * divide_rounding_up(len(x), 2 * step))
         self.backend.executor.reduce_blocks(write_rows, slices, lambda *_: None)

@@ -219,7 +219,7 @@ class FactorAnalysis(LinearReduction):
     def _compute_test(self, index: int, factor_count: int) -> ChiSquareTest:
         state = self.fit_state_
         discrepancy = get_test_input(state.results, "discrepancies")[index]
-        row_count = state.get_model().weight_sum
+        row_count = float(state.get_model().weight_sum)
         return compute_likelihood_ratio_test(
             discrepancy, row_count, state.feature_count, factor_count
         )

@@ -161,7 +161,7 @@ def fit_factors(
     statistics: SufficientStatistics, factor_count: int, method: str | None, names: FeatureNames
 ) -> tuple[Model, dict[str, HostArray]]:
     """Return the model, and the results that it lacks. `method` is the rotation."""
-    size, row_count = statistics.feature_count, statistics.weight_sum
+    size, row_count = statistics.feature_count, float(statistics.weight_sum)
     labels = np.array(names or range(size), dtype=object)
     validate_row_count(statistics.row_count, row_count)
     if statistics.is_constant.any():

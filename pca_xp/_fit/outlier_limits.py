@@ -82,7 +82,7 @@ def compute_outlier_limits(
     """Return the limits for the significance level `alpha`, from training or held-out rows."""
     import scipy.special  # takes longer to import than this package
 
-    vectors, n, source = model.host_vectors, model.weight_sum, source.detach_gradients()
+    vectors, n, source = model.host_vectors, float(model.weight_sum), source.detach_gradients()
     k = int(compute_significance_mask(vectors, model.floor).sum())
     if not 0 < k < n:
         raise InvalidStateError(

@@ -54,7 +54,7 @@ def simulate_thresholds(model: Model, seed: int, observed: Array | None = None) 
     backend, feature_count = model.backend, model.feature_count
     xp, dtype = backend.xp, backend.accumulation_dtype
     norms = get_scaled_column_norms(model)
-    unit, degrees_of_freedom = norms.max() or 1.0, model.weight_sum - 1
+    unit, degrees_of_freedom = norms.max() or 1.0, float(model.weight_sum) - 1
     relative_norms = backend.from_host(norms[None, :] / unit, dtype)
     # Drawn on the host, so that every backend selects the same count.
     rng = np.random.default_rng(seed)

@@ -31,7 +31,8 @@ def orthonormalize_block(
             block = block - (block @ basis.mT) @ basis
         eigenvalues, rotation = _compute_host_eigenpairs(backend, block @ block.mT)
         largest, smallest = eigenvalues[..., :1], eigenvalues[..., -1:]
-        norms = np.sqrt(np.maximum(eigenvalues, np.maximum(eps * largest, min_eigenvalue * eps)))
+        lower_limit = eps * np.maximum(largest, min_eigenvalue)
+        norms = np.maximum(eigenvalues, lower_limit) ** 0.5
         block = backend.from_host(rotation / norms[..., None], block.dtype) @ block
         if (smallest > np.maximum(largest / _MAX_GRAM_CONDITION_NUMBER, min_eigenvalue)).all():
             return block

@@ -1,5 +1,6 @@
 """Points colored by class."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,7 @@ def _draw_ellipse(
     # Hotelling's prediction region, with the closed form of the quantile of F(2, count − 2).
     factor = (count + 1) / count * ((1 - confidence) ** (-2 / (count - 2)) - 1)
     ellipse_class = import_optional_dependency("matplotlib.patches", "plot").Ellipse
-    angle = np.degrees(np.arctan2(axes[1, 0], axes[0, 0]))
+    angle = math.degrees(math.atan2(axes[1, 0], axes[0, 0]))
     diameters = 2 * norms * np.sqrt(factor)
     ax.add_patch(ellipse_class(center, *diameters, angle=angle, fill=False, color=color))
     ax.autoscale_view()
