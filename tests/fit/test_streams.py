@@ -87,7 +87,7 @@ def test_partial_fit_rejects_covariance_larger_than_memory():
 
 
 def test_partial_fit_rejects_model_from_fit():
-    with pytest.raises(ValueError, match="cannot add to a model from fit"):
+    with pytest.raises(ValueError, match="cannot add to this model"):
         PCA(2).fit(X).partial_fit(X)
 
 
