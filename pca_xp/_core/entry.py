@@ -20,15 +20,16 @@ def entry_point[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     def run_in_context(*arguments: P.args, **options: P.kwargs) -> R:
         return contextvars.copy_context().run(function, *arguments, **options)
 
-    eager_variants: list[Callable[P, R]] = []
+    # The compiler traces the assignment of an item, but loses that of a nonlocal variable.
+    eager_variants: dict[str, Callable[P, R]] = {}
 
     @functools.wraps(function)
     def call_function(*arguments: P.args, **options: P.kwargs) -> R:
         if "torch._dynamo" not in sys.modules:  # importing the compiler here would take a second
             return contextvars.copy_context().run(function, *arguments, **options)
         if not eager_variants:
-            eager_variants.append(sys.modules["torch"].compiler.disable(run_in_context))
-        return eager_variants[0](*arguments, **options)
+            eager_variants["torch"] = sys.modules["torch"].compiler.disable(run_in_context)
+        return eager_variants["torch"](*arguments, **options)
 
     return call_function
 

@@ -5,6 +5,7 @@ import numbers
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from types import MethodType
 from typing import Any, Self
 
 import numpy as np
@@ -69,7 +70,7 @@ class _IncrementalFitMethod:
     def __get__(self, pca: "PCA | None", owner: type | None = None) -> Callable[..., "PCA"]:
         if pca is not None and pca.__sklearn_is_fitted__():
             pca.fit_state_.validate_resumable()
-        return self._method.__get__(pca, owner)
+        return self._method if pca is None else MethodType(self._method, pca)
 
 
 @wrap_public_members
