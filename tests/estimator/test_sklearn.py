@@ -29,7 +29,7 @@ def library(request):
 
 def make_wine_frame(library, **overrides):
     columns = {**dict(zip(WINE.feature_names, WINE.data.T, strict=True)), **overrides}
-    return nw.from_dict(columns, backend=library)
+    return nw.from_dict(columns, backend=pytest.importorskip(library))
 
 
 @pytest.mark.filterwarnings("ignore:Estimator PCA does not inherit", "ignore:Skipping check")
@@ -46,11 +46,12 @@ def test_grid_search_tunes_n_components_in_pipeline():
 
 
 def test_clone_copies_parameters_but_not_fitted_state():
+    frame = make_wine_frame("pandas").to_native()
     cloned = clone(PCA(2, whiten="zca").set_output(transform="pandas").fit(WINE.data))
     assert repr(cloned) == "PCA(n_components=2, whiten='zca')"
     with pytest.raises(NotFittedError):
         cloned.transform(WINE.data)
-    assert list(cloned.fit_transform(make_wine_frame("pandas").to_native())) == WINE.feature_names
+    assert list(cloned.fit_transform(frame)) == WINE.feature_names
 
 
 def test_feature_names_propagate_from_data_frame(library):
