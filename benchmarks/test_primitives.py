@@ -57,13 +57,12 @@ CASES = [
 
 
 @pytest.mark.parametrize("name", ["padded", "unpadded"])
-def test_eigh_of_a_round_size(measure, name):
+def test_eigh_of_a_round_size(measure, monkeypatch, name):
     x, backend = generate_data(2048, 512, "float64"), DEVICES["numpy-cpu"]
-    gram_matrix, eigh = (
-        x.T @ x,
-        backend.linalg.eigh if name == "padded" else backend.linalg.compute_unpadded_eigh,
-    )
-    measure(lambda: eigh(gram_matrix, None), "Fast paths", "eigh of 512 × 512", name)
+    gram_matrix = x.T @ x
+    if name == "unpadded":
+        monkeypatch.setattr("pca_xp._backends.linalg._CONFLICTING_MULTIPLE", 2**31)
+    measure(lambda: backend.linalg.eigh(gram_matrix), "Fast paths", "eigh of 512 × 512", name)
 
 
 @pytest.mark.parametrize("name", ["override", "default"])

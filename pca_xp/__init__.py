@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from pca_xp._core.progress import progress
+from pca_xp._backends.executor import progress
 from pca_xp._core.report import FitReport, SolverAttempt
 from pca_xp._estimator.factor_analysis import FactorAnalysis
 from pca_xp._estimator.ica import FastICA
@@ -13,7 +13,7 @@ from pca_xp._estimator.moments import Moments, load_moments, moments
 from pca_xp._estimator.pca import PCA
 from pca_xp._estimator.rotation import RotatedComponents
 from pca_xp._estimator.svd import SVDResult, svd
-from pca_xp._fit.factor_tests import ChiSquareTest
+from pca_xp._fit.factor_analysis import ChiSquareTest
 from pca_xp._fit.outlier_limits import OutlierLimits
 
 __all__ = [

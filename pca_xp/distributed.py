@@ -69,7 +69,7 @@ def merge_streams(get_stream: Callable[[], FitState], options: Options, group: A
     merged = _merge_moments(get_local_moments, group)
     statistics, names = merged.statistics, merged.feature_names
     budget = merge_budgets(statistics, gather_objects(budgets[0], group), options)
-    accumulator = StatisticsAccumulator(options, statistics, budget)
+    accumulator = StatisticsAccumulator(options, statistics, error_budget=budget)
     return FitState(
         feature_count=statistics.feature_count, feature_names=names, accumulator=accumulator
     )

@@ -11,11 +11,11 @@ from types import ModuleType
 from typing import IO, Any
 
 from pca_xp._backends.registry import get_backend
-from pca_xp._core.atomic_write import PathLike
 from pca_xp._data.frames import NonStringLabel
 from pca_xp._estimator.moments import Moments
 from pca_xp._estimator.pca import PCA
 from pca_xp._estimator.summary import Summary
+from pca_xp._storage.files import PathLike
 from pca_xp._storage.legacy import LegacyRecord
 
 __all__ = ["load_pickle"]

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.gpu_check.tables import format_tables
-from pca_xp._core.atomic_write import write_atomically
+from pca_xp._storage.files import write_atomically
 
 STAGES = "torch", "cupy", "tests"
 SECTIONS = "fit", "stream", "batched", "host"

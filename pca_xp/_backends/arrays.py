@@ -1,4 +1,4 @@
-"""The array types, and the one definition of centering, scaling and weighting."""
+"""The array types, index ranges, and the one definition of centering, scaling and weighting."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -66,7 +66,9 @@ def preprocess(ops: ElementwiseOps, block: Block, preprocessing: Preprocessing) 
 
     The control flow depends on dtypes only, so that a compiler can trace it.
     """
-    mean_high, mean_low, scale, requires_split, _ = preprocessing.select_columns(block.columns)
+    if block.columns is not None:
+        preprocessing = preprocessing.select_columns(block.columns)
+    mean_high, mean_low, scale, requires_split, _ = preprocessing
     values, dtype = block.values, mean_high.dtype
     kind, bits = ops.describe_dtype(values.dtype)
     if requires_split and kind == "int" and bits >= ops.describe_dtype(dtype)[1]:
@@ -88,4 +90,23 @@ def center_input(ops: ElementwiseOps, values: Array, transform: AffineTransform)
     """Return the left operand of `transform.matrix`."""
     if transform.mean is None:
         return ops.cast(values, transform.matrix.dtype)
-    return preprocess(ops, Block(values), Preprocessing(transform.mean, None, transform.scale))
+    return preprocess(ops, Block(values), Preprocessing(transform.mean, scale=transform.scale))
+
+
+def split_range(length: int, step: int) -> list[slice]:
+    """Return consecutive slices of `step` indices. The last one may be shorter."""
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def split_range_evenly(length: int, count: int) -> list[slice]:
+    """Return at least one and at most `count` slices, whose lengths differ by at most one."""
+    count = max(min(count, length), 1)
+    return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
+
+
+def divide_rounding_up(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return value + -value % multiple

@@ -10,11 +10,10 @@ import array_api_compat as compat
 import numpy as np
 
 from pca_xp._backends import cost_model
-from pca_xp._backends.arrays import Array, DType
+from pca_xp._backends.arrays import Array, DType, round_up
 from pca_xp._backends.executor import Executor
 from pca_xp._backends.linalg import LinearAlgebra
 from pca_xp._core.dtype_limits import LIMITS, HostArray
-from pca_xp._core.slicing import round_up
 
 _DLPACK_CPU = 1
 _ROW_ALIGNMENT = 4  # elements; a kernel loads 16 bytes at once only from an aligned address
@@ -26,6 +25,7 @@ class Backend:
     # Whether `transform` raises for NaN input. Elsewhere such rows get NaN scores on every device.
     rejects_nonfinite_rows = False
     can_assign_items = True
+    is_sharded = False  # whether each array spans several devices
     linalg_class = LinearAlgebra
     executor_class = Executor
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
@@ -34,7 +34,6 @@ class Backend:
         self.xp = xp
         self.device = device
         self.float32: DType = xp.float32
-        self._dtype_descriptions: dict[DType, tuple[str, int]] = {}
         self.linalg, self.executor = self.linalg_class(self), self.executor_class(self)
 
     # The device
@@ -49,14 +48,10 @@ class Backend:
         is_cpu = self.zeros((0,), self.float32).__dlpack_device__()[0] == _DLPACK_CPU
         return cost_model.select_cpu_cost_model() if is_cpu else cost_model.SLOW_FLOAT64_GPU
 
-    def select_device(self) -> AbstractContextManager[object]:
-        """Return a context for arithmetic on this device."""
+    def enforce_full_precision(self) -> AbstractContextManager[object]:
+        """Return the context of all arithmetic: on this device, and without rounded products."""
         # Overflow and NaN are detected in the results, with better messages than NumPy's warnings.
         return np.errstate(all="ignore")
-
-    def enforce_full_precision(self) -> AbstractContextManager[object]:
-        """Return `select_device`, with any thread-local setting that rounds products disabled."""
-        return self.select_device()
 
     # Dtypes
 
@@ -69,13 +64,9 @@ class Backend:
         """The most precise floating dtype of the device."""
         return self.xp.float64 if self.supports_float64 else self.float32
 
+    @functools.cache  # noqa: B019 - a backend is never released
     def describe_dtype(self, dtype: DType) -> tuple[str, int]:
         """Return the kind ("float", "int", "bool", "complex" or "other") and the bits."""
-        if dtype not in self._dtype_descriptions:
-            self._dtype_descriptions[dtype] = self._inspect_dtype(dtype)
-        return self._dtype_descriptions[dtype]
-
-    def _inspect_dtype(self, dtype: DType) -> tuple[str, int]:
         xp = self.xp
         if xp.isdtype(dtype, "real floating"):
             return "float", xp.finfo(dtype).bits
@@ -97,9 +88,11 @@ class Backend:
         kind, bits = self.describe_dtype(dtype)
         return self.accumulation_dtype if bits >= (32 if kind == "int" else 64) else self.float32
 
+    @functools.cache  # noqa: B019
     def get_bits(self, dtype: DType) -> int:
-        return (self._dtype_descriptions.get(dtype) or self.describe_dtype(dtype))[1]
+        return self.describe_dtype(dtype)[1]
 
+    @functools.cache  # noqa: B019
     def get_eps(self, dtype: DType) -> float:
         return LIMITS[self.get_bits(dtype)].eps
 
@@ -147,6 +140,10 @@ class Backend:
     def from_host(self, x: Any, dtype: DType) -> Array:
         rounded = np.asarray(x, dtype=f"float{self.get_bits(dtype)}")
         return self.xp.asarray(rounded, device=self.device)
+
+    def upload_scalars(self, scalars: HostArray, dtype: DType) -> Array | float:
+        """Return a factor for matrices, from one number or from a batch of the shape (..., 1)."""
+        return self.from_host(scalars[..., None], dtype) if scalars.ndim else float(scalars)
 
     def transfer_array(self, x: Array, origin: "Backend", dtype: DType) -> Array:
         """Return an array of the backend `origin` on this backend."""
@@ -214,6 +211,10 @@ class Backend:
 
     def take_rows(self, x: Array, indices: Array) -> Array:
         return self.xp.take(x, indices, axis=x.ndim - 2)
+
+    def assign_rows(self, out: Array, rows: slice, values: Array) -> None:
+        """Write into an array of the caller."""
+        out[rows, ...] = values
 
     def to_contiguous(self, x: Array) -> Array:
         """Return `x` in row-major order."""

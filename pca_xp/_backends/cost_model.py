@@ -4,9 +4,11 @@ The coefficients are constants: a fit never times itself, so its result is repea
 """
 
 import functools
+import os
+import platform
 from dataclasses import dataclass, replace
-
-from pca_xp._backends.hardware import Processor, detect_processor
+from pathlib import Path
+from typing import NamedTuple
 
 # A stored entry of a sparse matrix takes as long to multiply as this many dense elements.
 SPARSE_ENTRY_COST = 12
@@ -129,6 +131,31 @@ def select_cuda_cost_model(
 ) -> CostModel:
     fast_capabilities = _FAST_FLOAT64_AMD_CAPABILITIES if is_amd else _FAST_FLOAT64_CAPABILITIES
     return DATA_CENTER_GPU if compute_capability in fast_capabilities else SLOW_FLOAT64_GPU
+
+
+class Processor(NamedTuple):
+    core_count: int  # that this process may use
+    vector_bits: int
+    is_intel: bool
+
+
+def detect_processor() -> Processor:
+    description = platform.machine()
+    if (path := Path("/proc/cpuinfo")).exists():
+        with path.open() as file:
+            description += file.read(8192)  # the first core
+    elif os.name == "nt":
+        description += platform.processor()
+    is_x86 = description.lower().startswith(("x86", "amd64"))
+    core_count = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    )
+    if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(limit):
+        core_count = min(core_count or 1, int(limit))
+    vector_bits = 512 if "avx512f" in description else 256 if is_x86 else 128
+    return Processor(
+        core_count=core_count or 1, vector_bits=vector_bits, is_intel="GenuineIntel" in description
+    )
 
 
 @functools.cache

@@ -20,8 +20,8 @@ from pca_xp._backends.cuda.cupy_ops import CuPyHalfOps, CuPyStreamOps
 from pca_xp._backends.cuda.split import MIN_COMPUTE_CAPABILITY, SplitKernels
 from pca_xp._backends.executor import Executor
 from pca_xp._backends.kernels import BlockKernels
-from pca_xp._backends.linalg import CountSelector, LinearAlgebra, use_product_dtype
-from pca_xp._backends.numpy import call_gpu_eigh, inspect_numpy_dtype
+from pca_xp._backends.linalg import LinearAlgebra, use_product_dtype
+from pca_xp._backends.numpy import describe_numpy_dtype
 from pca_xp._core.dtype_limits import HostArray
 
 _EXACT_COMPUTE_TYPES = 1, 2, 4, 5  # default, pedantic, float32 and float64
@@ -29,6 +29,7 @@ _MIN_REDUCTION_OUTPUTS = 1 << 16  # CuPy parallelizes a reduction only over its 
 
 
 class CuPyLinearAlgebra(LinearAlgebra):
+    has_writable_diagonal = True
     linalg_errors = (np.linalg.LinAlgError, cusolver.CUSOLVERError)
     matmul = use_product_dtype(LinearAlgebra.matmul)
     multiply_add = use_product_dtype(LinearAlgebra.multiply_add)
@@ -41,16 +42,6 @@ class CuPyLinearAlgebra(LinearAlgebra):
             self.backend.accumulation_dtype if dtype == np.float32 and _is_tf32_enabled() else dtype
         )
 
-    def scale_diagonal(self, matrix: Array, factor: float) -> Array:
-        diagonal = matrix.diagonal(0, -2, -1)
-        diagonal *= factor
-        return matrix
-
-    def shift_diagonal(self, matrix: Array, shift: float) -> Array:
-        diagonal = matrix.diagonal(0, -2, -1)
-        diagonal += shift
-        return matrix
-
     def sum_batch(self, matrices: Array) -> Array:
         if matrices.ndim > 3:
             return super().sum_batch(matrices)
@@ -62,11 +53,6 @@ class CuPyLinearAlgebra(LinearAlgebra):
             return super().compute_column_sums(x)
         return _sum_rows(x, np.float64)
 
-    def eigh(
-        self, matrix: Array, select_count: CountSelector | None = None
-    ) -> tuple[HostArray, Array]:
-        return call_gpu_eigh(self.backend, super().eigh, matrix, select_count)
-
     def solve_cholesky_factor(self, gram_matrix: Array, rows: Array) -> Array:
         with cupyx.errstate(linalg="ignore"):  # reading the status would synchronize
             return solve_triangular(cupy.linalg.cholesky(gram_matrix), rows, lower=True)
@@ -74,11 +60,11 @@ class CuPyLinearAlgebra(LinearAlgebra):
 
 class CuPyExecutor(Executor):
     def get_total_memory_bytes(self) -> float:
-        with self.backend.select_device():
+        with self.backend.enforce_full_precision():
             return cupy.get_default_memory_pool().get_limit() or self.device.mem_info[1]
 
     def get_free_memory_bytes(self) -> float:
-        with self.backend.select_device():
+        with self.backend.enforce_full_precision():
             pool = cupy.get_default_memory_pool()
             available = self.device.mem_info[0] + pool.total_bytes()
             return min(available, self.get_total_memory_bytes()) - pool.used_bytes()
@@ -105,6 +91,7 @@ class CuPyBackend(Backend):
     linalg_class = CuPyLinearAlgebra
     executor_class = CuPyExecutor
     supports_float64 = True
+    describe_dtype = staticmethod(describe_numpy_dtype)  # type: ignore[assignment]
 
     @staticmethod
     def create_empty_array(device_name: str | None) -> Array:
@@ -124,17 +111,11 @@ class CuPyBackend(Backend):
         return replace(model, call_seconds=1.5 * model.call_seconds, min_symmetric_size=2**31)
 
     @contextmanager
-    def select_device(self) -> Iterator[None]:
-        with cupy.cuda.Device(self.device.id), super().select_device():
-            yield
-
-    @contextmanager
     def enforce_full_precision(self) -> Iterator[None]:
-        with self.select_device(), cupyx.errstate(linalg="raise"):  # the default ignores failures
+        # By default, CuPy ignores the failures of cuSOLVER.
+        device, errors = cupy.cuda.Device(self.device.id), cupyx.errstate(linalg="raise")
+        with device, errors, super().enforce_full_precision():
             yield
-
-    def _inspect_dtype(self, dtype: DType) -> tuple[str, int]:
-        return inspect_numpy_dtype(dtype)
 
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
         with cupy.cuda.Device(self.device.id):

@@ -1,13 +1,14 @@
-"""The resources of a device, and the loops over blocks that use them."""
+"""The memory of a device, the loops over blocks that use it, and their progress bars."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pca_xp._backends.arrays import Array
-from pca_xp._backends.hardware import get_host_memory_bytes
-from pca_xp._core.progress import track_progress
 
 if TYPE_CHECKING:
     from pca_xp._backends.base import Backend
@@ -49,9 +50,9 @@ class Executor:
         """Return whether a function of the rows of `x` may be applied a block at a time."""
         return not self.backend.is_transformed(x)  # autograd would retain every block anyway
 
-    def create_shard_reader(self, x: Array) -> Callable[[slice, slice], Array] | None:
-        """If `x` spans several devices, return a function that gathers a block on one of them."""
-        return None
+    def create_shard_reader(self, x: Array) -> Callable[[slice, slice], Array]:
+        """Return a function that gathers a block of `x` on one device, if `is_sharded`."""
+        raise NotImplementedError
 
     def reduce_blocks[Item, T](
         self,
@@ -104,3 +105,68 @@ def reduce_sequentially[Item, T](
         result = merge(result, function(item))
         advance()
     return result
+
+
+_bar_options: ContextVar[dict[str, Any] | None] = ContextVar("bar_options", default=None)
+
+
+def create_progress_bar(**options: Any) -> Any:
+    """Return a `tqdm` bar that by default appears after half a second and clears itself."""
+    from tqdm.auto import tqdm  # its import would slow every start
+
+    return tqdm(**{"delay": 0.5, "leave": False, **options})
+
+
+@contextmanager
+def progress(**options: Any) -> Iterator[None]:
+    """Show a bar for each long pass over the data inside a `with` block.
+
+    Parameters
+    ----------
+    **options
+        Arguments of `tqdm`. By default a bar appears after half a second, and clears itself.
+    """
+    token = _bar_options.set({"unit": "block", **options})
+    try:
+        yield
+    finally:
+        _bar_options.reset(token)
+
+
+@contextmanager
+def track_progress(block_count: int) -> Iterator[Callable[[], object]]:
+    """Yield a function to call after each block."""
+    options = _bar_options.get()
+    if options is None:
+        yield lambda: None
+        return
+    token = _bar_options.set(None)  # a nested pass draws no bar
+    try:
+        with create_progress_bar(total=block_count, **options) as bar:
+            yield bar.update
+    finally:
+        _bar_options.reset(token)
+
+
+def get_host_memory_bytes(root: Path = Path("/")) -> float:
+    """Return the size of the physical memory, or a lower limit of a Linux control group."""
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _list_limit_files(root):
+        with suppress(OSError, ValueError):  # the file is absent, or contains "max"
+            limits.append(int(path.read_text()))
+    return min(limits)
+
+
+def _list_limit_files(root: Path) -> list[Path]:
+    """Return the files of this process's groups and their ancestors, in cgroup v2 and v1."""
+    membership, paths = root / "proc/self/cgroup", []
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            relative = Path(group.lstrip("/"))
+            paths += [mount / directory / name for directory in (relative, *relative.parents)]
+    return paths

@@ -27,9 +27,7 @@ class JaxExecutor(Executor):
     def can_slice_rows(self, x: Array) -> bool:
         return not (self.backend.is_sharded or self.backend.is_traced(x))
 
-    def create_shard_reader(self, x: Array) -> Callable[[slice, slice], Array] | None:
-        if not self.backend.is_sharded:
-            return None
+    def create_shard_reader(self, x: Array) -> Callable[[slice, slice], Array]:
         if not x.is_fully_addressable:
             raise ValueError(
                 "X is sharded over several processes. Pass each process's rows to "
@@ -84,7 +82,7 @@ class JaxBackend(Backend):
         with (
             jax.default_matmul_precision("highest"),
             jax.ensure_compile_time_eval(),
-            self.select_device(),
+            super().enforce_full_precision(),
         ):
             yield
 

@@ -1,7 +1,12 @@
-"""The arithmetic on one block of data: its interface, and the portable reference for it."""
+"""The arithmetic on one block of data: its interface, its portable reference, and its selection."""
 
 import functools
-from typing import Protocol
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
 
 from pca_xp._backends.arrays import (
     AffineTransform,
@@ -14,6 +19,15 @@ from pca_xp._backends.arrays import (
 )
 from pca_xp._backends.base import Backend
 from pca_xp._core.dtype_limits import RoundingError
+
+_SAMPLE_LENGTH = 1104  # more than two accumulation runs
+_SAMPLE_SIZES = 64, 128, 144  # up to more than one tile of any kernel
+# A product that omits its low terms, or rounds to TF32, differs by ten times as much.
+_MAX_RELATIVE_DIFFERENCE = 3e-5
+_OPERATION_NAMES = {
+    *("compute_statistics", "compute_gram_matrix", "apply_gram_matrix"),
+    *("multiply_left", "apply_affine_transform"),
+}
 
 
 class BlockKernels(Protocol):
@@ -167,3 +181,122 @@ class PortableKernels:
 @functools.cache
 def get_portable_kernels(backend: Backend, dtype: DType) -> PortableKernels:
     return PortableKernels(backend, dtype)
+
+
+class VerifiedKernels:
+    """`fast` kernels until one fails on a sample, and the `portable` ones from then on.
+
+    Each code path is verified at its first use, because compiling all of them would take seconds.
+    """
+
+    def __init__(self, fast: BlockKernels, portable: PortableKernels) -> None:
+        self._fast, self._portable, self.requires_scaling = fast, portable, fast.requires_scaling
+        self._verified_paths: set[tuple[Any, ...]] = set()
+        self.failure: str | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OPERATION_NAMES:
+            return functools.partial(self._call_verified, name)
+        return getattr(self._portable if self.failure else self._fast, name)
+
+    def get_error_bound(self, *, is_formed: bool) -> RoundingError:
+        bound = self._fast.get_error_bound(is_formed=is_formed)
+        if not self.failure:
+            return bound
+        # A pass may have used both implementations.
+        return bound.combine_with(self._portable.get_error_bound(is_formed=is_formed))
+
+    def _call_verified(self, name: str, *arguments: Any, **options: bool) -> Any:
+        block, preprocessing = arguments[:2]
+        if name == "apply_affine_transform":
+            block, preprocessing = Block(block), Preprocessing(mean_high=None)
+        # The shape and the terms of the preprocessing select a kernel's code path.
+        is_transposed = options.get("is_transposed", False)
+        size = next((n for n in _SAMPLE_SIZES if block.values.shape[1] <= n), _SAMPLE_SIZES[-1])
+        shape = (_SAMPLE_SIZES[-1], _SAMPLE_LENGTH) if is_transposed else (_SAMPLE_LENGTH, size)
+        terms = preprocessing.mean_low, preprocessing.scale, block.sqrt_weights
+        has_terms = tuple([term is not None for term in terms])
+        path = name, shape, has_terms, *options.values()
+        if path not in self._verified_paths and not self.failure:
+            sample = self._create_sample(name, shape, has_terms, is_transposed)
+            self.failure = self._find_failure(operator.methodcaller(name, *sample, **options))
+            self._verified_paths.add(path)
+        return getattr(self._portable if self.failure else self._fast, name)(*arguments, **options)
+
+    def _create_sample(
+        self, name: str, shape: tuple[int, int], has_terms: tuple[bool, ...], is_transposed: bool
+    ) -> tuple[Any, ...]:
+        """Return small random arguments for the operation `name`."""
+        generator, (row_count, column_count) = np.random.default_rng(0), shape
+
+        def sample_array(*array_shape: int, low: float = -1.0) -> Array:
+            return self.backend.from_host(generator.uniform(low, 1, array_shape), self.dtype)
+
+        values, mean = sample_array(*shape), sample_array(1, column_count, low=0.5)
+        if name == "apply_affine_transform":
+            matrix = sample_array(16, column_count).mT
+            return values, AffineTransform(mean, matrix, second_factor=None, bias=matrix[:1, :])
+        term_shapes = (1, column_count), (1, column_count), (row_count, 1)
+        mean_low, scale, sqrt_weights = (
+            sample_array(*term_shape, low=0.5) if has_term else None
+            for term_shape, has_term in zip(term_shapes, has_terms, strict=True)
+        )
+        arguments = (
+            Block(values, sqrt_weights),
+            Preprocessing(mean_high=mean, mean_low=mean_low, scale=scale),
+        )
+        if name in ("compute_statistics", "compute_gram_matrix"):
+            return arguments
+        is_left = is_transposed or name == "multiply_left"
+        return *arguments, sample_array(16, row_count if is_left else column_count)
+
+    def _find_failure(self, call: Callable[[BlockKernels], Any]) -> str | None:
+        try:
+            results = call(self._fast), call(self._portable)
+            pairs = zip(*results, strict=True) if isinstance(results[0], tuple) else [results]
+            for actual, expected in (map(self.backend.to_host, pair) for pair in pairs):
+                error = abs(actual - expected).max() / abs(expected).max()
+                if not error <= _MAX_RELATIVE_DIFFERENCE:
+                    raise ArithmeticError(f"it differs from the portable result by {error:.1e}")
+        except self.backend.memory_errors:
+            raise
+        except Exception as failure:  # such as a missing C compiler, which Triton requires
+            cause = " ".join(f"{type(failure).__name__}: {failure}".split())[:300]
+            return f"The portable kernels replaced the {self._fast.name} kernels ({cause})."
+        return None
+
+
+@functools.cache
+def _get_verified_kernels(backend: Backend) -> tuple[VerifiedKernels, ...]:
+    portable = get_portable_kernels(backend, backend.float32)
+    return tuple(VerifiedKernels(fast, portable) for fast in backend.executor.create_fast_kernels())
+
+
+def get_fast_kernels(backend: Backend) -> tuple[BlockKernels, ...]:
+    """Return the kernels for one dense matrix that is fitted in float32, except disabled ones."""
+    return tuple([k for k in _get_verified_kernels(backend) if k.is_enabled and not k.failure])
+
+
+def get_kernel_failures(backend: Backend) -> tuple[str, ...]:
+    return tuple([kernels.failure for kernels in _get_verified_kernels(backend) if kernels.failure])
+
+
+def select_fast_transform_kernels(
+    backend: Backend, values: Array, transform: AffineTransform, *, is_mean_folded: bool
+) -> BlockKernels | None:
+    """Return the kernels that apply `transform` to `values` faster than the portable ones."""
+    candidates, matrix = get_fast_kernels(backend), transform.matrix
+    if not candidates or values.ndim != 2 or matrix.dtype != backend.float32:
+        return None
+    sizes = math.prod(values.shape), matrix.shape[1]
+    portable = get_portable_kernels(backend, backend.float32)
+    if is_mean_folded and values.dtype == matrix.dtype:
+        portable_seconds = backend.cost_model.estimate_product_seconds(*sizes, 32)
+    else:
+        portable_seconds = portable.estimate_product_seconds(*sizes)
+    fastest = min(candidates, key=lambda kernels: kernels.estimate_product_seconds(*sizes))
+    is_faster = fastest.estimate_product_seconds(*sizes) < portable_seconds
+    if not is_faster or backend.get_working_dtype(values.dtype) != backend.float32:
+        return None
+    is_plain = backend.executor.can_use_fast_kernels(values, matrix, transform.bias)
+    return fastest if is_plain else None

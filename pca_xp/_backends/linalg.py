@@ -16,17 +16,18 @@ if TYPE_CHECKING:
 
 # Rows that are accumulated in the working dtype before the sum moves to the accumulation dtype.
 MAX_RUN_LENGTH = 4096
-_CONFLICTING_MULTIPLE = 256
+_CONFLICTING_MULTIPLE = 256  # the rows of a matrix of such a size compete for the same cache sets
 _PADDING = 8
 
 type CountSelector = Callable[[HostArray], int]
-type Eigh = Callable[[Array, CountSelector | None], tuple[HostArray, Array]]
 
 
 class LinearAlgebra:
     """The `linalg` of a backend."""
 
     linalg_errors: tuple[type[Exception], ...] = (np.linalg.LinAlgError,)
+    has_writable_diagonal = False  # whether `get_diagonal` returns a view that can be modified
+    min_stepwise_eigh_size: float = math.inf
 
     def __init__(self, backend: "Backend") -> None:
         self.backend, self.xp, self.device = backend, backend.xp, backend.device
@@ -112,13 +113,17 @@ class LinearAlgebra:
             return self.xp.sum(self.xp.abs(rows), axis=-1)
         return self.xp.sqrt(self.compute_squared_norms(rows))
 
-    def shift_diagonal(self, matrix: Array, shift: float) -> Array:
-        """Return `matrix + shift·I`. It may modify `matrix`."""
-        return matrix + shift * self.backend.eye(matrix.shape[-1], matrix.dtype)
-
-    def scale_diagonal(self, matrix: Array, factor: float) -> Array:
-        """Return `matrix` with its diagonal multiplied by `factor`. It may modify `matrix`."""
-        return matrix * (1 + (factor - 1) * self.backend.eye(matrix.shape[-1], matrix.dtype))
+    def update_diagonal(self, matrix: Array, *, factor: float = 1.0, shift: float = 0.0) -> Array:
+        """Return `matrix` with `factor * diagonal + shift` on its diagonal. It may modify it."""
+        if not self.has_writable_diagonal:
+            identity = self.backend.eye(matrix.shape[-1], matrix.dtype)
+            return matrix * (1 + (factor - 1) * identity) + shift * identity
+        diagonal = self.get_diagonal(matrix)
+        if factor != 1:
+            diagonal *= factor
+        if shift:
+            diagonal += shift
+        return matrix
 
     def compute_squared_norms(self, rows: Array) -> Array:
         return self.compute_row_products(rows, rows)
@@ -146,16 +151,44 @@ class LinearAlgebra:
         self, matrix: Array, select_count: CountSelector | None = None
     ) -> tuple[HostArray, Array]:
         """Return all eigenvalues, descending, and the first `select_count(values)` eigenvectors."""
-        dtype, max_jacobi_size = matrix.dtype, self.backend.cost_model.max_jacobi_eigh_size
-        if max_jacobi_size and (matrix.ndim > 2 or matrix.shape[-1] <= max_jacobi_size):
+        backend, model = self.backend, self.backend.cost_model
+        dtype, size, is_batch = matrix.dtype, matrix.shape[-1], matrix.ndim > 2
+        if not is_batch and size <= model.max_host_eigh_size:
+            ascending, vectors = np.linalg.eigh(self.read_finite(matrix))
+            count = select_count(ascending[::-1]) if select_count else size
+            return ascending[::-1], backend.from_host(vectors.T[::-1][:count].copy(), dtype)
+        if not (is_batch or model.read_seconds or size % _CONFLICTING_MULTIPLE):
+            return self._compute_padded_eigh(matrix, select_count)
+        if not is_batch and dtype == backend.float32 and size >= self.min_stepwise_eigh_size:
+            return self._compute_stepwise_eigh(matrix, select_count)
+        if model.max_jacobi_eigh_size and (is_batch or size <= model.max_jacobi_eigh_size):
             # cuSOLVER's Jacobi method errs by 1e-4 in float32, and is about as fast in float64.
-            matrix = self.backend.cast(matrix, self.backend.accumulation_dtype)
+            matrix = backend.cast(matrix, backend.accumulation_dtype)
         ascending, vectors = self.call_linalg("eigh", matrix)
         values = self.read_finite(ascending)[..., ::-1]
         if select_count is not None:
-            vectors = vectors[..., values.shape[-1] - select_count(values) :]
-        vectors = self.reverse_rows(vectors.mT)
-        return values, vectors if vectors.dtype == dtype else self.backend.cast(vectors, dtype)
+            vectors = vectors[..., size - select_count(values) :]
+        return values, backend.cast(self.reverse_rows(vectors.mT), dtype)
+
+    def _compute_padded_eigh(
+        self, matrix: Array, select_count: CountSelector | None
+    ) -> tuple[HostArray, Array]:
+        # The added diagonal entries are negative, so their eigenvalues sort last.
+        backend, xp, dtype, size = self.backend, self.xp, matrix.dtype, matrix.shape[-1]
+        max_diagonal = xp.max(self.get_diagonal(matrix))
+        corner = backend.eye(_PADDING, dtype) * xp.where(max_diagonal > 0, -max_diagonal, -1.0)
+        border = backend.zeros((size, _PADDING), dtype)
+        rows = xp.concat([matrix, border], axis=1), xp.concat([border.mT, corner], axis=1)
+        values, vectors = self.eigh(
+            xp.concat(rows), lambda values: select_count(values[:size]) if select_count else size
+        )
+        return values[:size], vectors[:, :size]
+
+    def _compute_stepwise_eigh(
+        self, matrix: Array, select_count: CountSelector | None
+    ) -> tuple[HostArray, Array]:
+        """Decompose a float32 matrix, and back-transform only the selected eigenvectors."""
+        raise NotImplementedError
 
     def reverse_rows(self, x: Array) -> Array:
         return self.xp.flip(x, axis=-2)
@@ -190,22 +223,3 @@ def use_product_dtype(method: Callable[..., Array]) -> Callable[..., Array]:
         return linalg.backend.cast(product, dtype)
 
     return multiply
-
-
-def call_padded_eigh(
-    backend: "Backend", eigh: Eigh, matrix: Array, select_count: CountSelector | None
-) -> tuple[HostArray, Array]:
-    """Call `eigh` on a positive semidefinite `matrix`, padded if its size causes conflicts."""
-    size = matrix.shape[-1]
-    if size % _CONFLICTING_MULTIPLE or matrix.ndim > 2:
-        return eigh(matrix, select_count)
-    # The added diagonal entries are negative, so their eigenvalues sort last.
-    xp, dtype = backend.xp, matrix.dtype
-    max_diagonal = xp.max(xp.linalg.diagonal(matrix))
-    corner = backend.eye(_PADDING, dtype) * xp.where(max_diagonal > 0, -max_diagonal, -1.0)
-    border = backend.zeros((size, _PADDING), dtype)
-    rows = xp.concat([matrix, border], axis=1), xp.concat([border.mT, corner], axis=1)
-    values, vectors = eigh(
-        xp.concat(rows), lambda values: select_count(values[:size]) if select_count else size
-    )
-    return values[:size], vectors[:, :size]

@@ -1,5 +1,6 @@
 """NumPy: threads over blocks, and float32 LAPACK, which NumPy itself runs in float64."""
 
+import functools
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -7,28 +8,30 @@ from typing import Any
 import numpy as np
 
 from pca_xp._backends import cost_model
-from pca_xp._backends.arrays import Array, DType
+from pca_xp._backends.arrays import Array, DType, divide_rounding_up, split_range_evenly
 from pca_xp._backends.base import Backend, compute_max_magnitude
-from pca_xp._backends.linalg import CountSelector, Eigh, LinearAlgebra, call_padded_eigh
+from pca_xp._backends.linalg import CountSelector, LinearAlgebra
 from pca_xp._backends.threads import ThreadedExecutor, limit_blas_to_one_thread
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import SolverError
-from pca_xp._core.slicing import divide_rounding_up, split_range_evenly
 
-_MIN_SCIPY_LAPACK_SIZE = 200  # a smaller matrix does not amortize the import of scipy.linalg
 _MIN_THREADED_LAPACK_SIZE = 1700
 _SUM_RUN_LENGTH = 64
 _ONES = np.ones(4096)
 _DTYPE_KINDS = {"f": "float", "i": "int", "u": "int", "b": "bool", "c": "complex"}
 
 
-def inspect_numpy_dtype(dtype: DType) -> tuple[str, int]:
+@functools.cache
+def describe_numpy_dtype(dtype: DType) -> tuple[str, int]:
     dtype = np.dtype(dtype)
     kind = _DTYPE_KINDS.get(dtype.kind) or ("float" if dtype.name == "bfloat16" else "other")
     return kind, 8 * dtype.itemsize
 
 
 class NumPyLinearAlgebra(LinearAlgebra):
+    has_writable_diagonal = True
+    min_stepwise_eigh_size = 200  # a smaller matrix does not amortize the import of scipy.linalg
+
     def compute_column_sums(self, x: Array) -> Array:
         *batch_shape, row_count, column_count = x.shape
         if x.itemsize == 8 and row_count <= len(_ONES) and x.size < 1 << 13:
@@ -45,15 +48,9 @@ class NumPyLinearAlgebra(LinearAlgebra):
         return sums + x[..., stop:, :].sum(axis=-2, dtype=np.float64)
 
     def get_diagonal(self, matrix: Array) -> Array:
-        return matrix.diagonal(0, -2, -1)
-
-    def shift_diagonal(self, matrix: Array, shift: float) -> Array:
-        np.einsum("...ii->...i", matrix)[...] += shift  # unlike `diagonal`, a writable view
-        return matrix
-
-    def scale_diagonal(self, matrix: Array, factor: float) -> Array:
-        np.einsum("...ii->...i", matrix)[...] *= factor
-        return matrix
+        diagonal = matrix.diagonal(0, -2, -1)
+        diagonal.setflags(write=matrix.flags.writeable)
+        return diagonal
 
     def multiply_add_large(self, x: Array, matrix: Array, bias: Array) -> Array:
         # Each block gets its bias while it is in cache, and narrow products use every core.
@@ -79,47 +76,28 @@ class NumPyLinearAlgebra(LinearAlgebra):
     def compute_gram_matrix(self, x: Array) -> Array:
         return x.mT @ x  # NumPy calls syrk, which accumulates short runs
 
-    def eigh(
-        self, matrix: Array, select_count: CountSelector | None = None
-    ) -> tuple[HostArray, Array]:
-        if matrix.shape[-1] < _MIN_SCIPY_LAPACK_SIZE:
-            return super().eigh(matrix, select_count)
-        return call_padded_eigh(self.backend, self.compute_unpadded_eigh, matrix, select_count)
-
-    def compute_unpadded_eigh(
-        self, matrix: Array, select_count: CountSelector | None
-    ) -> tuple[HostArray, Array]:
-        size = matrix.shape[-1]
-        if matrix.ndim > 2 or matrix.itemsize == 8:
-            return super().eigh(matrix, select_count)
-        import scipy.linalg  # noqa: F401 - its BLAS must be loaded before it can be limited
-
-        # The thread pools of SciPy's and NumPy's BLAS compete, which costs more at these sizes.
-        with limit_blas_to_one_thread() if size < _MIN_THREADED_LAPACK_SIZE else nullcontext():
-            return self._compute_eigh_in_steps(matrix, select_count)
-
     def reverse_rows(self, x: Array) -> Array:
         return x[..., ::-1, :].copy()  # BLAS cannot read a negative stride
 
-    def _compute_eigh_in_steps(
+    def _compute_stepwise_eigh(
         self, matrix: Array, select_count: CountSelector | None
     ) -> tuple[HostArray, Array]:
-        """Run the steps of LAPACK's syevd, but back-transform only the selected eigenvectors."""
-        from scipy.linalg import get_lapack_funcs
+        from scipy.linalg.lapack import sormqr, sstevd, ssytrd  # the steps of LAPACK's syevd
 
-        sytrd, stevd, ormqr = get_lapack_funcs(("sytrd", "stevd", "ormqr"), (matrix,))
         size = len(matrix)
         # With a leading column of zeros, the reflectors have the layout of a QR decomposition.
         packed = np.empty((size, size + 1), matrix.dtype, order="F")
         packed[:, 0], packed[:, 1:] = 0, matrix.T
-        _, diagonal, off_diagonal, tau, _ = sytrd(packed[:, 1:], 1, 64 * size, overwrite_a=True)
-        ascending, rotation, info = stevd(diagonal, off_diagonal)
-        if info:
-            raise SolverError(f"eigh did not converge (LAPACK code {info})")
-        values = self.read_finite(ascending)[::-1]
-        selected = rotation[:, size - select_count(values) :] if select_count else rotation
-        tau, work_size = np.insert(tau, 0, 0), 64 * (size + 65)
-        vectors = ormqr("L", "N", packed[:, :-1], tau, selected, work_size, overwrite_c=True)[0]
+        # The thread pools of SciPy's and NumPy's BLAS compete, which costs more at these sizes.
+        with limit_blas_to_one_thread() if size < _MIN_THREADED_LAPACK_SIZE else nullcontext():
+            _, diagonal, subdiagonal, tau, _ = ssytrd(packed[:, 1:], 1, 64 * size, overwrite_a=True)
+            ascending, rotation, info = sstevd(diagonal, subdiagonal)
+            if info:
+                raise SolverError(f"eigh did not converge (LAPACK code {info})")
+            values = self.read_finite(ascending)[::-1]
+            selected = rotation[:, size - select_count(values) :] if select_count else rotation
+            tau, work_size = np.insert(tau, 0, 0), 64 * (size + 65)
+            vectors = sormqr("L", "N", packed[:, :-1], tau, selected, work_size, overwrite_c=1)[0]
         return values, self.reverse_rows(vectors.T)
 
     def compute_r_factor(self, x: Array) -> Array:
@@ -132,6 +110,9 @@ class NumPyBackend(Backend):
     cost_model = cost_model.select_cpu_cost_model()
     supports_float64 = rejects_nonfinite_rows = True
     accumulation_dtype = np.dtype(np.float64)
+    describe_dtype = staticmethod(describe_numpy_dtype)  # type: ignore[assignment]
+    cast = to_host = from_host = staticmethod(np.asarray)  # type: ignore[assignment]
+    to_contiguous = staticmethod(np.ascontiguousarray)  # type: ignore[assignment]
 
     def __init__(self, xp: Any, device: Any) -> None:
         super().__init__(xp, device)
@@ -141,23 +122,11 @@ class NumPyBackend(Backend):
     def create_empty_array(device_name: str | None) -> Array:
         return np.empty(0, device=device_name)  # type: ignore[arg-type]
 
-    def _inspect_dtype(self, dtype: DType) -> tuple[str, int]:
-        return inspect_numpy_dtype(dtype)
-
-    def cast(self, x: Array, dtype: DType) -> Array:
-        return x.astype(dtype, copy=False)
-
-    def to_host(self, x: Array) -> HostArray:
-        return np.asarray(x)
-
     def read_arrays(self, *arrays: Array) -> Sequence[HostArray]:
         return arrays
 
     def copy(self, x: Array) -> Array:
         return x.copy(order="K")
-
-    def from_host(self, x: Any, dtype: DType) -> Array:
-        return np.asarray(x, dtype=dtype)
 
     def expose_array(self, x: Array) -> Array:
         view = x.view()
@@ -172,21 +141,8 @@ class NumPyBackend(Backend):
     def take_rows(self, x: Array, indices: Array) -> Array:
         return x[..., indices, :]  # `take` would first copy a whole strided array
 
-    def to_contiguous(self, x: Array) -> Array:
-        return np.ascontiguousarray(x)
-
     def compute_magnitude_bound(self, x: Array) -> float:
         return compute_max_magnitude(x)
 
 
 NUMPY_BACKEND = NumPyBackend(np, "cpu")
-
-
-def call_gpu_eigh(
-    backend: Backend, eigh: Eigh, matrix: Array, select_count: CountSelector | None
-) -> tuple[HostArray, Array]:
-    """Call `eigh`, or that of the host, which decomposes a small matrix faster than a GPU does."""
-    if matrix.ndim > 2 or matrix.shape[-1] > backend.cost_model.max_host_eigh_size:
-        return eigh(matrix, select_count)
-    values, vectors = NUMPY_BACKEND.linalg.eigh(backend.linalg.read_finite(matrix), select_count)
-    return values, backend.from_host(vectors, matrix.dtype)

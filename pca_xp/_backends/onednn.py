@@ -6,9 +6,8 @@ from collections.abc import Mapping
 
 import torch
 
-from pca_xp._backends.arrays import Array
+from pca_xp._backends.arrays import Array, divide_rounding_up
 from pca_xp._backends.torch_autograd import is_plain_tensor
-from pca_xp._core.slicing import divide_rounding_up
 
 MIN_ELEMENT_COUNT = 1 << 19  # each new shape costs a millisecond or two of code generation
 _OPERATION_NAME = "_linear_pointwise"  # private in PyTorch, so `is_operation_valid` tests it

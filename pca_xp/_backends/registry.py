@@ -51,7 +51,7 @@ def get_backend(x: Array) -> Backend:
 def find_dense_backend(x: object) -> Backend | None:
     """Return the backend of a dense array whose type and device have been seen; otherwise None."""
     if type(x) is np.ndarray:
-        return NUMPY_BACKEND
+        return None if x.dtype.hasobject else NUMPY_BACKEND
     backend = _backends.get(_get_key(x)) if type(x) in _array_types else None
     return backend if backend and backend.is_dense(x) else None
 

@@ -17,9 +17,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from pca_xp._backends.executor import Executor, reduce_sequentially
-from pca_xp._core.progress import track_progress
-from pca_xp._core.slicing import split_range_evenly
+from pca_xp._backends.arrays import split_range_evenly
+from pca_xp._backends.executor import Executor, reduce_sequentially, track_progress
 
 type Restore = Callable[[], object]
 

@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from pca_xp._backends import cost_model
 from pca_xp._backends.arrays import Array, DType
 from pca_xp._backends.base import Backend, compute_max_magnitude
 from pca_xp._backends.cuda.split import MIN_COMPUTE_CAPABILITY, SplitKernels
-from pca_xp._backends.cuda.torch_ops import TorchHalfOps, TorchStreamOps
+from pca_xp._backends.cuda.torch_ops import FusedKernels, TorchHalfOps, TorchStreamOps
 from pca_xp._backends.executor import Executor
 from pca_xp._backends.kernels import BlockKernels
 from pca_xp._backends.torch_autograd import (
@@ -88,8 +88,6 @@ class TorchExecutor(Executor):
             return ()
         kernels: list[BlockKernels] = [SplitKernels(self.backend, TorchHalfOps(self.backend))]
         if importlib.util.find_spec("triton"):
-            from pca_xp._backends.cuda.fused import FusedKernels
-
             kernels.append(FusedKernels(self.backend))
         return kernels
 
@@ -101,6 +99,7 @@ class TorchBackend(TorchOps, Backend):
     linalg_class = TorchLinearAlgebra
     executor_class = TorchExecutor
     memory_errors = (MemoryError, torch.OutOfMemoryError)
+    describe_dtype = functools.cache(TorchOps.describe_dtype)  # type: ignore[assignment]
 
     def __init__(self, xp: Any, device: Any) -> None:
         super().__init__(xp, device)
@@ -123,7 +122,7 @@ class TorchBackend(TorchOps, Backend):
         return cost_model.select_cpu_cost_model() if self._is_cpu else cost_model.SLOW_FLOAT64_GPU
 
     def enforce_full_precision(self) -> AbstractContextManager[object]:
-        contexts = [self.select_device()]
+        contexts: list[AbstractContextManager[object]] = [np.errstate(all="ignore")]
         if self._has_autocast and torch.is_autocast_enabled(self._device_type):
             contexts.append(torch.autocast(self._device_type, enabled=False))
         if torch.is_inference_mode_enabled():
@@ -135,9 +134,6 @@ class TorchBackend(TorchOps, Backend):
         for context in contexts:
             stack.enter_context(context)
         return stack
-
-    def get_bits(self, dtype: DType) -> int:
-        return 8 * dtype.itemsize
 
     def copy(self, x: Array) -> Array:
         return x.clone()
@@ -207,6 +203,11 @@ class TorchBackend(TorchOps, Backend):
 
     def take_rows(self, x: Array, indices: Array) -> Array:
         return x.index_select(-2, indices)
+
+    def assign_rows(self, out: Array, rows: slice, values: Array) -> None:
+        # `enforce_full_precision` has left the mode in which such a tensor can be modified.
+        with torch.inference_mode() if out.is_inference() else nullcontext():
+            out[rows] = values
 
     def to_contiguous(self, x: Array) -> Array:
         return x.contiguous()

@@ -11,26 +11,19 @@ import torch
 from torch.nn.functional import linear
 
 from pca_xp._backends import onednn
-from pca_xp._backends.arrays import Array, DType
+from pca_xp._backends.arrays import Array, DType, split_range
 from pca_xp._backends.base import Backend
 from pca_xp._backends.cuda import IS_TF32_FORCED
-from pca_xp._backends.linalg import (
-    CountSelector,
-    LinearAlgebra,
-    call_padded_eigh,
-    use_product_dtype,
-)
-from pca_xp._backends.numpy import call_gpu_eigh
+from pca_xp._backends.linalg import LinearAlgebra, use_product_dtype
 from pca_xp._backends.torch_autograd import is_plain_tensor, is_wrapped
-from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import SolverError
-from pca_xp._core.slicing import split_range
 
 _PANEL_SIZE = 128
 _SWITCHES = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.matmul}  # type: ignore[attr-defined]
 
 
 class TorchLinearAlgebra(LinearAlgebra):
+    has_writable_diagonal = True
     linalg_errors = (torch.linalg.LinAlgError,)  # type: ignore[attr-defined]
 
     def __init__(self, backend: Backend) -> None:
@@ -93,20 +86,12 @@ class TorchLinearAlgebra(LinearAlgebra):
     def compute_row_norms(self, rows: Array, order: int = 2) -> Array:
         return torch.linalg.vector_norm(rows, order, dim=-1)
 
-    def shift_diagonal(self, matrix: Array, shift: float) -> Array:
-        matrix.diagonal(0, -2, -1).add_(shift)
-        return matrix
-
     def compute_column_sums(self, x: Array) -> Array:
         # PyTorch adds in a cascade, and `dtype=` would first convert a copy of the whole block.
         return self.backend.cast(x.sum(-2), self.backend.accumulation_dtype)
 
     def get_diagonal(self, matrix: Array) -> Array:
         return matrix.diagonal(0, -2, -1)
-
-    def scale_diagonal(self, matrix: Array, factor: float) -> Array:
-        matrix.diagonal(0, -2, -1).mul_(factor)
-        return matrix
 
     @use_product_dtype
     def apply_gram_matrix(self, x: Array, vectors: Array) -> Array:
@@ -158,13 +143,6 @@ class TorchLinearAlgebra(LinearAlgebra):
             if not re.search("(cu|hip|roc)solver", str(error), re.IGNORECASE):
                 raise
             raise SolverError(f"{name} failed: {error}") from error
-
-    def eigh(
-        self, matrix: Array, select_count: CountSelector | None = None
-    ) -> tuple[HostArray, Array]:
-        if self.backend.cost_model.read_seconds:
-            return call_gpu_eigh(self.backend, super().eigh, matrix, select_count)
-        return call_padded_eigh(self.backend, super().eigh, matrix, select_count)
 
     def compute_r_factor(self, x: Array) -> Array:
         return self.call_linalg("qr", x, mode="r")[1]

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from pca_xp._backends.arrays import Array
+from pca_xp._backends.arrays import Array, split_range, split_range_evenly
 from pca_xp._backends.base import Backend
 from pca_xp._core.dtype_limits import HostArray
-from pca_xp._core.slicing import split_range, split_range_evenly
 
 BUFFER_BYTES = 64 << 20
 # One core copies at a fraction of the rate of PCIe.
@@ -120,7 +119,12 @@ class PinnedCopier(Copier):
         staging = backend.xp.empty((byte_count,), dtype=backend.xp.uint8, device=backend.device)
         # The allocator may return memory that earlier work on the current stream still uses.
         allocated = ops.record_event(ops.get_current_stream())
-        return _Slot(ops.allocate_pinned(byte_count), staging, allocated, allocated)
+        return _Slot(
+            pinned=ops.allocate_pinned(byte_count),
+            staging=staging,
+            copied=allocated,
+            consumed=allocated,
+        )
 
     def _copy_in_threads(self, target: HostArray, source: HostArray) -> None:
         def copy_lines(lines: slice) -> None:
@@ -133,7 +137,7 @@ class PinnedCopier(Copier):
 
 
 def create_copier(backend: Backend) -> Copier:
-    """Return a copier for one thread, within the backend's `select_device`."""
+    """Return a copier for one thread, within the backend's `enforce_full_precision`."""
     ops = backend.executor.create_stream_ops()
     return Copier(backend) if ops is None else PinnedCopier(backend, ops)
 

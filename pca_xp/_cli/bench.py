@@ -14,6 +14,7 @@ import numpy as np
 import safetensors
 
 from pca_xp._backends.arrays import Array
+from pca_xp._backends.executor import create_progress_bar
 from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._bench import report
 from pca_xp._bench.chart import draw_ranking
@@ -25,11 +26,10 @@ from pca_xp._cli.plots import PLOT_SUFFIXES
 from pca_xp._cli.reading import SUPPORTED_FORMATS, read_table
 from pca_xp._cli.reading.options import ReadOptions, add_read_options, select_columns
 from pca_xp._cli.reading.table import create_array_table, make_names_unique
-from pca_xp._core.atomic_write import write_atomically
 from pca_xp._core.errors import import_optional_dependency
 from pca_xp._core.options import parse_n_components
-from pca_xp._core.progress import create_progress_bar
 from pca_xp._data.frames import format_names
+from pca_xp._storage.files import write_atomically
 
 _DEFAULT_SHAPE = (10_000, 400)
 _DEFAULT_COMPONENT_COUNT = 10

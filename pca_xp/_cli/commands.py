@@ -35,7 +35,7 @@ from pca_xp._cli.plots import (
 from pca_xp._cli.reading import format_input_name, read_table
 from pca_xp._cli.reading.options import ReadOptions
 from pca_xp._cli.reading.table import Table
-from pca_xp._core.atomic_write import write_atomically
+from pca_xp._storage.files import write_atomically
 from pca_xp._wine import load_wine
 
 _MIN_DOMINANT_VARIANCE_RATIO = 0.8

@@ -16,9 +16,9 @@ from pca_xp._backends.base import Backend
 from pca_xp._cli.computation import compute_score_blocks
 from pca_xp._cli.reading import PARQUET_SUFFIXES, STANDARD_INPUT, TABLE_SUFFIXES
 from pca_xp._cli.reading.table import Table
-from pca_xp._core.atomic_write import write_atomically
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import import_optional_dependency
+from pca_xp._storage.files import write_atomically
 
 SCORE_SUFFIXES = (".npy", ".csv", ".tsv", *PARQUET_SUFFIXES)
 _SIGNAL_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"

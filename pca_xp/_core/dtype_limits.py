@@ -6,8 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 type HostArray = NDArray[Any]  # a few numbers for each column or component, in NumPy
-# It is an array, of shape (..., 1), only if each matrix of a batch has its own weights.
-type WeightSum = float | HostArray
 
 
 class DTypeLimits(NamedTuple):
@@ -31,7 +29,22 @@ class DTypeLimits(NamedTuple):
     def is_safe(self, magnitudes: Any, power: int = 1) -> bool:
         """Return whether all NumPy `magnitudes`, which are to this `power`, are safe."""
         is_safe = (magnitudes > self.min_safe**power) & (magnitudes < self.max_safe**power)
-        return is_true_for_all(is_safe)
+        return bool(is_safe.all() if is_safe.ndim else is_safe)  # `all` is slow for a scalar
+
+    def select_scale_factors(
+        self, magnitudes: HostArray, *, is_per_column: bool = True, row_count: float = 1.0
+    ) -> HostArray | None:
+        """Return the powers of two that divide columns into the safe range; None if they are in it.
+
+        Without `is_per_column`, only the largest column must be safe. A magnitude must be safe
+        also when it is spread over `row_count` rows.
+        """
+        largest = magnitudes.max(axis=-1, keepdims=True)
+        relevant = magnitudes if is_per_column else largest
+        relevant = relevant[relevant != 0]
+        if self.is_safe(relevant) and (row_count <= 1 or self.is_safe(relevant / row_count**0.5)):
+            return None
+        return round_to_power_of_two(np.where(magnitudes > 0, magnitudes, largest))
 
 
 LIMITS = {
@@ -83,7 +96,7 @@ class RoundingError(NamedTuple):
 
     def combine_with(self, other: "RoundingError") -> "RoundingError":
         """Return a bound that holds for both products."""
-        return RoundingError(*map(max, self, other))
+        return RoundingError._make(map(max, self, other))
 
 
 def split_mean(high: HostArray, low: HostArray, bits: int = 64) -> tuple[HostArray, HostArray]:
@@ -97,8 +110,3 @@ def split_mean(high: HostArray, low: HostArray, bits: int = 64) -> tuple[HostArr
 def round_to_power_of_two(values: Any) -> HostArray:
     """Round down to a power of two, by which a division is exact."""
     return np.ldexp(0.5, np.frexp(values)[1])
-
-
-def is_true_for_all(condition: Any) -> bool:
-    """Return `condition.all()`, which is ten times slower than `bool` for a scalar."""
-    return bool(condition.all() if condition.ndim else condition)

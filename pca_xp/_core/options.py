@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pca_xp._core.errors import TooFewRowsError
-
 # Creating a union on each call would take a tenth of a small fit.
 _BOOLEAN_TYPES = bool, np.bool_
 _INTEGER_TYPES = int, np.integer
@@ -45,19 +43,6 @@ class Options(NamedTuple):
     requires_relative_accuracy: bool = False
     requires_float64_result: bool = False  # whether the results are outside the range of float32
 
-    def get_max_component_count(self, row_count: int, feature_count: int) -> int:
-        """Return the largest number of components that a fit of this shape can produce."""
-        limit = min(row_count, feature_count)
-        if not isinstance(self.n_components, int):
-            return limit
-        self.validate_feature_count(feature_count)
-        if self.n_components > row_count:
-            raise TooFewRowsError(
-                f"n_components={self.n_components} exceeds n_samples={row_count}. "
-                f"Pass n_components <= {row_count}, or None."
-            )
-        return self.n_components
-
     def validate_feature_count(self, feature_count: int) -> None:
         if isinstance(self.n_components, int) and self.n_components > feature_count:
             raise ValueError(
@@ -87,12 +72,12 @@ def _validate_values(solver_names: tuple[str, ...], *values: Any) -> Options:
         "svd_solver", parameters["svd_solver"], (*AUTOMATIC_SOLVERS, *solver_names)
     )
     options = Options(
-        validate_n_components(parameters["n_components"]),
-        _validate_boolean("center", parameters["center"]),
-        _validate_boolean("standardize", parameters["standardize"]),
-        _validate_boolean("batched", parameters["batched"]),
-        solver_name,
-        validate_nonnegative("tol", parameters["tol"]),
+        n_components=validate_n_components(parameters["n_components"]),
+        center=_validate_boolean("center", parameters["center"]),
+        standardize=_validate_boolean("standardize", parameters["standardize"]),
+        batched=_validate_boolean("batched", parameters["batched"]),
+        svd_solver=solver_name,
+        tol=validate_nonnegative("tol", parameters["tol"]),
         seed=0,
         missing=validate_choice("missing", parameters["missing"], ("error", "impute")),
         requires_relative_accuracy=bool(

@@ -31,14 +31,14 @@ class SolverAttempt(NamedTuple):
         The cause of any outcome other than "converged".
     """
 
-    solver: str  # a value of `svd_solver`
-    operand: Operand  # the formed XᵀX, the formed XXᵀ, or X itself
+    solver: str
+    operand: Operand
     outcome: Outcome
-    iteration_count: int  # products with the operand; 0 for a direct solver
-    pass_count: int  # over the data, including the pass for the statistics
-    dtype: str  # of the products with the data
+    iteration_count: int
+    pass_count: int
+    dtype: str
     kernels: str
-    message: str = ""  # the cause of any other outcome than "converged"
+    message: str = ""
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,5 +1,6 @@
 """The accuracy guarantee, as tolerances on eigenvalues (squared singular values)."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,12 +24,13 @@ class Tolerance(NamedTuple):
         return 10 * self.rtol * eigenvalue + self.floor * max_eigenvalue
 
 
-_FLOAT32 = Tolerance(32, rtol=1e-4, floor=5e-6)
-_FLOAT64 = Tolerance(64, rtol=1e-9, floor=1e-12)
+_FLOAT32 = Tolerance(bits=32, rtol=1e-4, floor=5e-6)
+_FLOAT64 = Tolerance(bits=64, rtol=1e-9, floor=1e-12)
 # A scatter matrix without a factor, as in an older file, resolves singular values to sqrt(eps).
-_FLOAT64_SCATTER = Tolerance(64, rtol=1e-9, floor=1e-7)
+_FLOAT64_SCATTER = Tolerance(bits=64, rtol=1e-9, floor=1e-7)
 
 
+@functools.cache
 def get_tolerance(bits: int, *, has_only_scatter: bool = False) -> Tolerance:
     if bits == 32:
         return _FLOAT32

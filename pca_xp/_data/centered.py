@@ -17,8 +17,7 @@ from pca_xp._core.dtype_limits import (
     RoundingError,
     round_to_power_of_two,
 )
-from pca_xp._data.partition import Partition, add_in_place, select_product_merge
-from pca_xp._data.source import LocalSource, Source
+from pca_xp._data.source import LocalSource, Partition, Source, add_in_place, select_product_merge
 from pca_xp._data.standardization import Standardization, can_center_implicitly
 
 
@@ -138,9 +137,7 @@ class CenteredMatrix:
         """Return the rounding of `apply_gram_matrix`, given the largest diagonal entry of XᵀX."""
         error, source = self.kernels.get_error_bound(is_formed=False), self._get_source()
         backend, preprocessing = self.backend, self._product_preprocessing
-        if not (
-            source.traits.is_sparse and can_center_implicitly(backend, preprocessing, source.dtype)
-        ):
+        if not (source.is_sparse and can_center_implicitly(backend, preprocessing, source.dtype)):
             return error
         # Subtracting the mean after a product rounds at the size of the mean.
         ratio = float(np.nan_to_num(np.sqrt(self.standardization.max_diagonal / max_diagonal)))
@@ -208,17 +205,15 @@ class CenteredMatrix:
 
     def _create_preprocessing(self, max_omitted_norm: float) -> Preprocessing:
         source, on_device = self._get_source(), self.standardization.get_device_preprocessing()
-        if (
-            on_device and self.kernels.requires_scaling
-        ):  # such kernels subtract `mean_low` at no cost
-            return on_device
-        is_sparse = source.is_lazy or source.traits.is_sparse  # a lazy source may have such chunks
+        if on_device and self.kernels.requires_scaling:
+            return on_device  # such kernels subtract `mean_low` at no cost
+        is_sparse = source.is_lazy or source.is_sparse  # a lazy source may have such chunks
         preprocessing = self.standardization.create_preprocessing(
             self.backend, self.dtype, max_omitted_norm, is_sparse=is_sparse
         )
         if source.is_lazy or not source.traits.is_centered:
             return preprocessing
-        return Preprocessing(0 * preprocessing.mean_high, None, preprocessing.scale)
+        return Preprocessing(0 * preprocessing.mean_high, scale=preprocessing.scale)
 
     @functools.cached_property
     def _centered_data(self) -> Array | None:

@@ -12,15 +12,12 @@ import dask
 import numpy as np
 from dask.array.utils import meta_from_array
 
-from pca_xp._backends.arrays import Array, DType
+from pca_xp._backends.arrays import Array, DType, split_range
 from pca_xp._backends.base import Backend
-from pca_xp._backends.cost_model import LAZY_SECONDS_PER_ELEMENT
 from pca_xp._backends.registry import get_backend, is_array
 from pca_xp._core.errors import NonFiniteError
-from pca_xp._core.slicing import split_range
 from pca_xp._data.dense import create_local_source
-from pca_xp._data.partition import SourceTraits
-from pca_xp._data.source import LocalSource, Source
+from pca_xp._data.source import LocalSource, Source, SourceTraits
 from pca_xp._data.validation import validate_real_dtype
 
 _FAN_IN = 4
@@ -39,8 +36,8 @@ class DaskSource(Source):
             array = array.copy().compute_chunk_sizes()
         self._array, self.known_shape = array, array.shape
         meta = meta_from_array(array)
-        self._is_sparse = hasattr(meta, "nnz")
-        self.backend = get_backend(meta if is_array(meta) and not self._is_sparse else meta.data)
+        self.is_sparse = hasattr(meta, "nnz")
+        self.backend = get_backend(meta if is_array(meta) and not self.is_sparse else meta.data)
         validate_real_dtype(self.backend, array.dtype, "X")
         self.stored_dtype = array.dtype
         self.dtype = self.backend.get_working_dtype(array.dtype)
@@ -48,19 +45,10 @@ class DaskSource(Source):
     @property
     def traits(self) -> SourceTraits:
         self._resolve_chunk_sizes()
-        row_count, feature_count = self._array.shape
-        row_chunk_count, column_chunk_count = self._array.numblocks
-        return SourceTraits(
-            row_count=row_count,
-            feature_count=feature_count,
-            bits=self.backend.get_bits(self.dtype),
-            element_count=row_count * feature_count,
-            # Products against the direction of the chunks would shuffle the data in every step.
-            prefers_transposed=row_count < feature_count and row_chunk_count < column_chunk_count,
-            is_sparse=self._is_sparse,
-            is_lazy=True,
-            read_seconds_per_element=LAZY_SECONDS_PER_ELEMENT,
-        )
+        traits, (row_chunk_count, column_chunk_count) = super().traits, self._array.numblocks
+        # Products against the direction of the chunks would shuffle the data in every step.
+        is_by_columns = traits.prefers_transposed and row_chunk_count < column_chunk_count
+        return traits._replace(prefers_transposed=is_by_columns)
 
     def reduce_chunks[T](
         self,

@@ -5,26 +5,28 @@ import math
 from collections.abc import Callable
 from typing import Any, Self
 
-import numpy as np
-
-from pca_xp._backends.arrays import AffineTransform, Array, DType
+from pca_xp._backends.arrays import AffineTransform, Array, DType, divide_rounding_up
 from pca_xp._backends.base import Backend
 from pca_xp._backends.csr import get_sparse_adapter
-from pca_xp._backends.fast_kernels import select_fast_transform_kernels
-from pca_xp._backends.kernels import BlockKernels
+from pca_xp._backends.kernels import BlockKernels, select_fast_transform_kernels
 from pca_xp._backends.registry import find_dense_backend, get_backend
-from pca_xp._core.slicing import divide_rounding_up
-from pca_xp._data.partition import SourceTraits
-from pca_xp._data.source import LocalSource, TransformVariants
+from pca_xp._data.source import LocalSource, SourceTraits, TransformVariants
 from pca_xp._data.sparse import SparseSource
-from pca_xp._data.validation import convert_to_dense, validate_real_dtype, validate_shape
+from pca_xp._data.validation import (
+    convert_to_dense,
+    validate_memory,
+    validate_real_dtype,
+    validate_shape,
+)
 
 
 class DenseSource(LocalSource):
     """An array that can be sliced: in memory, on a device or mapped from a file."""
 
     def __init__(self, array: Array, backend: Backend) -> None:
-        super().__init__(backend, tuple(array.shape), array.dtype)
+        validate_shape(shape := tuple(array.shape))
+        validate_real_dtype(backend, array.dtype, "X")
+        super().__init__(backend, shape, array.dtype)
         self.array: Array = array
 
     @property
@@ -58,6 +60,10 @@ class DenseSource(LocalSource):
 
     def select_rows(self, rows: slice) -> "DenseSource":
         return DenseSource(self.array[rows, :], self.backend)
+
+    def transfer_to(self, backend: Backend, upload_block: Callable[[Array], Array]) -> LocalSource:
+        validate_memory(backend, self.byte_count, "A batch of matrices", "Fit fewer at a time.")
+        return DenseSource(upload_block(self.array), backend)
 
     def read_sample_rows(self) -> Array:
         backend, step = self.backend, self._compute_sample_step()
@@ -158,20 +164,17 @@ class RowSubsetSource(LocalSource):
         return self.backend.take_rows(self._array, indices[::step])
 
 
-def create_local_source(x: Any, backend: Backend | None = None) -> LocalSource:
-    """Wrap real-valued data with at least two axes. A `backend` implies that they are dense."""
-    backend = backend or find_dense_backend(x)
-    if backend is None or (type(x) is np.ndarray and x.dtype == object):
-        if hasattr(x, "to_scipy_sparse"):  # pydata/sparse, the usual sparse chunk of Dask
-            x = x.to_scipy_sparse()
-        if adapter := get_sparse_adapter(x):
-            csr_class, backend = adapter
-            validate_shape(x.shape, "A sparse matrix")
-            validate_real_dtype(backend, x.dtype, "X")
-            with backend.enforce_full_precision():
-                return SparseSource(csr_class.from_sparse(x))
-        x = convert_to_dense(x, "X")
-        backend = get_backend(x)
-    validate_shape(x.shape)
-    validate_real_dtype(backend, x.dtype, "X")
-    return DenseSource(x, backend)
+def create_local_source(x: Any) -> LocalSource:
+    """Wrap an array, a sparse matrix or nested lists."""
+    if backend := find_dense_backend(x):
+        return DenseSource(x, backend)
+    if hasattr(x, "to_scipy_sparse"):  # pydata/sparse, the usual sparse chunk of Dask
+        x = x.to_scipy_sparse()
+    if adapter := get_sparse_adapter(x):
+        csr_class, backend = adapter
+        validate_shape(x.shape, "A sparse matrix")
+        validate_real_dtype(backend, x.dtype, "X")
+        with backend.enforce_full_precision():
+            return SparseSource(csr_class.from_sparse(x))
+    x = convert_to_dense(x, "X")
+    return DenseSource(x, get_backend(x))

@@ -20,8 +20,7 @@ from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import SolverError
 from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.centered import CenteredMatrix, reduce_tall_rows
-from pca_xp._data.partition import SourceTraits
-from pca_xp._data.source import LocalSource, Source
+from pca_xp._data.source import LocalSource, Source, SourceTraits
 from pca_xp._data.standardization import Standardization
 from pca_xp._data.statistics import SufficientStatistics, merge_statistics
 
@@ -104,7 +103,7 @@ def _factorize_correlations(statistics: SufficientStatistics, shift: float) -> A
     norms, backend = statistics.column_norms, get_backend(statistics.scatter_matrix)
     matrix = statistics.compute_scatter_matrix(np.where(norms > 0, norms, 1.0))
     # Its diagonal is set, so that a constant column does not make it singular.
-    matrix = backend.linalg.shift_diagonal(backend.linalg.scale_diagonal(matrix, 0.0), 1 - shift)
+    matrix = backend.linalg.update_diagonal(matrix, factor=0.0, shift=1 - shift)
     # After a threaded call, idle BLAS threads spin, and would slow the pass over the next batch.
     is_brief = statistics.feature_count in _UNTHREADED_CHOLESKY_SIZES
     with backend.executor.disable_threading() if is_brief else nullcontext():
@@ -124,7 +123,9 @@ def _factorize_rows(statistics: SufficientStatistics, rows: Source) -> Array:
     backend, norms = rows.backend, statistics.column_norms
     unit_columns = Standardization(statistics, center=True, column_scales=norms)
     kernels = get_portable_kernels(backend, backend.accumulation_dtype)
-    factor = CenteredMatrix(rows.detach_gradients(), unit_columns, kernels).compute_r_factor()
+    factor = CenteredMatrix(
+        source=rows.detach_gradients(), standardization=unit_columns, kernels=kernels
+    ).compute_r_factor()
     return factor * backend.from_host(norms, factor.dtype)
 
 
@@ -152,17 +153,7 @@ class FactorSource(LocalSource):
 
     @property
     def traits(self) -> SourceTraits:
-        return SourceTraits(
-            row_count=self.shape[0],
-            feature_count=self.shape[1],
-            bits=64,
-            element_count=math.prod(self.shape),
-            prefers_transposed=False,
-            is_centered=True,
-        )
+        return super().traits._replace(is_centered=True)
 
     def read_block(self, rows: slice, columns: slice) -> Array:
         return self._rows[rows, columns]
-
-    def read_sample_rows(self) -> None:
-        return None

@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -15,11 +14,8 @@ from pca_xp._data.centered import CenteredMatrix
 from pca_xp._data.scaling import (
     can_remove_scale,
     compute_max_deviations,
+    correct_scale,
     estimate_float16_scale,
-    is_in_float16_range,
-    is_in_range,
-    select_float16_scale,
-    select_scale,
 )
 from pca_xp._data.source import ColumnSums, LocalSource, Source
 from pca_xp._data.standardization import Standardization, upload_preprocessing
@@ -29,7 +25,6 @@ from pca_xp._data.statistics import (
     SufficientStatistics,
     concatenate_statistics,
 )
-from pca_xp._data.validation import validate_row_count
 
 _MAX_PASSES = 8
 # The relative deviation that a few operations leave in a constant, and the digits of each dtype.
@@ -41,17 +36,23 @@ _BFLOAT16_FORMAT = 2.0**-8, 8
 def compute_statistics(
     source: Source, kernels: BlockKernels, *, with_scatter: bool, is_per_column: bool
 ) -> SufficientStatistics:
-    """Return the statistics for a fit, which can read `source` again to refine its result."""
-    if source.is_lazy:  # a second pass would cost more than float64 products
+    """Return the statistics for a fit, in one pass unless its results call for another.
+
+    Subtracting an estimate of the mean before any product keeps the digits that a large mean would
+    cancel. With `is_per_column`, even the smallest column is accurate relative to its own norm.
+    """
+    if not isinstance(source, LocalSource):  # a second pass would cost more than float64 products
         return compute_streaming_statistics(source, with_scatter=with_scatter)
-
-    def compute_chunk_statistics(chunk: LocalSource) -> SufficientStatistics:
-        validate_row_count(chunk.positive_weight_row_count, chunk.weight_sum)
-        return compute_local_statistics(
-            chunk, kernels, with_scatter=with_scatter, is_per_column=is_per_column
-        )
-
-    return source.reduce_chunks(compute_chunk_statistics, SufficientStatistics.merge_with)
+    backend, dtype, statistics = source.backend, kernels.dtype, None
+    if not source.positive_weight_row_count:
+        bits = backend.get_bits(source.dtype)
+        return SufficientStatistics.create_empty(backend, bits, source.shape[-1])
+    if with_scatter and backend.get_bits(dtype) == 64 and source.is_small:
+        statistics = _compute_small_statistics(source, dtype, is_per_column)
+    statistics = statistics or _compute_by_blocks(source, kernels, with_scatter, is_per_column)
+    if is_per_column and statistics.constant_thresholds:
+        return exclude_varying_columns(source, statistics, dtype)
+    return statistics
 
 
 def compute_streaming_statistics(
@@ -69,21 +70,18 @@ def compute_streaming_statistics(
 
 
 def _compute_float64_statistics(chunk: LocalSource, *, with_scatter: bool) -> SufficientStatistics:
-    backend, feature_count = chunk.backend, chunk.shape[-1]
-    if not chunk.positive_weight_row_count:
-        bits = backend.get_bits(chunk.dtype)
-        return SufficientStatistics.create_empty(backend, bits, feature_count)
+    backend = chunk.backend
     kernels = get_portable_kernels(backend, backend.accumulation_dtype)
-    can_form_scatter = with_scatter and backend.supports_float64
-    statistics = compute_local_statistics(
-        chunk, kernels, with_scatter=can_form_scatter, is_per_column=True
-    )
-    if can_form_scatter or not with_scatter:
+    can_form = with_scatter and backend.supports_float64
+    statistics = compute_statistics(chunk, kernels, with_scatter=can_form, is_per_column=True)
+    if can_form or not (with_scatter and statistics.row_count):
         return statistics
     # Without float64, QR reduces the rows without squaring, and the host forms the Gram matrix.
     norms = statistics.column_norms
     standardization = Standardization(statistics, center=True, column_scales=norms)
-    factor = CenteredMatrix(chunk, standardization, kernels).compute_r_factor()
+    factor = CenteredMatrix(
+        source=chunk, standardization=standardization, kernels=kernels
+    ).compute_r_factor()
     factor = backend.to_host(factor) * norms
     return replace(
         statistics,
@@ -92,23 +90,6 @@ def _compute_float64_statistics(chunk: LocalSource, *, with_scatter: bool) -> Su
         scale_factors=None,
         rounding_error=FLOAT64_ROUNDING,
     )
-
-
-def compute_local_statistics(
-    source: LocalSource, kernels: BlockKernels, *, with_scatter: bool, is_per_column: bool
-) -> SufficientStatistics:
-    """Return the statistics of `source`, in one pass unless its results call for another.
-
-    Subtracting an estimate of the mean before any product keeps the digits that a large mean would
-    cancel. With `is_per_column`, even the smallest column is accurate relative to its own norm.
-    """
-    dtype, statistics = kernels.dtype, None
-    if with_scatter and source.backend.get_bits(dtype) == 64 and source.is_small:
-        statistics = _compute_small_statistics(source, dtype, is_per_column)
-    statistics = statistics or _compute_by_blocks(source, kernels, with_scatter, is_per_column)
-    if is_per_column and statistics.constant_thresholds:
-        return exclude_varying_columns(source, statistics, dtype)
-    return statistics
 
 
 def _compute_by_blocks(
@@ -127,8 +108,13 @@ def _compute_by_blocks(
         pass_count += 1
         if not is_range_known:
             is_range_known = True
-            extra_pass_count, exact_factors = _correct_scale(
-                source, dtype, mean_estimate, scale_factors, raw_squares, is_per_column
+            extra_pass_count, exact_factors = correct_scale(
+                source,
+                dtype,
+                mean_estimate,
+                raw_squares,
+                scale_factors,
+                is_per_column=is_per_column,
             )
             pass_count += extra_pass_count
             if exact_factors is not None:
@@ -202,18 +188,16 @@ def _read_pass(
 
 def _divide_by_weight_sum(source: LocalSource, sums: Array, power: float, dtype: DType) -> Array:
     """Return `sums / weight_sum**power` as a row."""
-    backend, divisor = source.backend, source.weight_sum**power
-    if isinstance(divisor, np.ndarray):
-        divisor = backend.from_host(divisor, sums.dtype)
-    return backend.cast(sums / divisor, dtype)[..., None, :]
+    divisor = source.backend.upload_scalars(source.weight_sum**power, sums.dtype)
+    return source.backend.cast(sums[..., None, :] / divisor, dtype)
 
 
 def _compute_small_statistics(
     source: LocalSource, dtype: DType, is_per_column: bool
 ) -> SufficientStatistics | None:
     """Center one float64 block on the device. Return None if its squares are out of range."""
-    backend, (row_count, feature_count) = source.backend, source.shape[-2:]
-    values = source.read_block(slice(0, row_count), slice(0, feature_count))
+    backend, row_count = source.backend, source.shape[-2]
+    values: Array = source.array
     # Indexing a tensor takes longer than the arithmetic here, so a matrix avoids it.
     is_batched = len(source.shape) > 2
     first_row = backend.cast(values[..., 0, :], dtype)
@@ -227,10 +211,12 @@ def _compute_small_statistics(
     )
     largest = squares.max(axis=-1)
     smallest = squares.min(axis=-1) if is_per_column else largest
-    if not (
-        LIMITS[64].is_safe(largest, 2) and (smallest is largest or LIMITS[64].is_safe(smallest, 2))
-    ):
+    if not LIMITS[64].is_safe(np.array([smallest, largest]) if is_per_column else largest, 2):
         return None
+    resolution = describe_resolution(backend, source.stored_dtype)[0]
+    if is_per_column and not is_batched:  # a sufficient test that no column is constant
+        limit = (RANGE_FACTOR * resolution) ** 2 * row_count * np.add.reduce(mean_high * mean_high)
+        resolution = 0.0 if smallest > 2 * limit else resolution
     return SufficientStatistics(
         backend=backend,
         bits=backend.get_bits(source.dtype),
@@ -240,9 +226,7 @@ def _compute_small_statistics(
         mean_low=mean_low,
         sums_of_squares=squares,
         scatter_matrix=scatter_matrix,
-        constant_thresholds=get_initial_resolution(
-            source, mean_high, smallest if is_per_column else None
-        ),
+        constant_thresholds=resolution,
     )
 
 
@@ -256,32 +240,11 @@ def _estimate_preprocessing(source: LocalSource, dtype: DType, is_float16: bool)
     mean = first_row + backend.xp.mean(differences, axis=-2, keepdims=True)
     if is_float16:
         deviations = backend.compute_max_magnitudes(differences, -2)
-        return Preprocessing(mean, None, estimate_float16_scale(source, deviations))
+        return Preprocessing(mean, scale=estimate_float16_scale(source, deviations))
     is_integer = backend.describe_dtype(source.stored_dtype)[0] == "int"
     bound = backend.compute_max_abs_without_sync(mean) if is_integer else None
     is_exact = bound is not None and bound * backend.get_eps(dtype) <= 0.5
     return Preprocessing(mean, requires_integer_split=not is_exact)
-
-
-def _correct_scale(
-    source: LocalSource,
-    dtype: DType,
-    mean: HostArray,
-    float16_factors: HostArray | None,
-    squares: HostArray,
-    is_per_column: bool,
-) -> tuple[int, HostArray | None]:
-    """Return the number of passes made, and the scale factors if the first pass must be redone."""
-    bits = source.backend.get_bits(dtype)
-    if float16_factors is None:
-        if is_in_range(source, squares, bits, is_per_column=is_per_column):
-            return 0, None
-        deviations = compute_max_deviations(source, mean, dtype)
-        return 1, select_scale(source, deviations, bits, is_per_column=is_per_column)
-    if is_in_float16_range(source, squares, float16_factors, is_per_column=is_per_column):
-        return 0, None
-    deviations = compute_max_deviations(source, mean, dtype)
-    return 1, select_float16_scale(source, squares, deviations)
 
 
 def _measure_cancellation(
@@ -304,15 +267,6 @@ def describe_resolution(backend: Backend, dtype: DType) -> tuple[float, int]:
     if "bfloat16" in str(dtype):
         return _BFLOAT16_FORMAT
     return _FORMATS.get(bits, (0.0, 0)) if kind == "float" else (0.0, 0)
-
-
-def get_initial_resolution(source: LocalSource, mean: HostArray, min_square: Any) -> float:
-    """Return the resolution of the dtype, or 0 if the smallest sum of squares is far above it."""
-    resolution = describe_resolution(source.backend, source.stored_dtype)[0]
-    if min_square is None or mean.ndim > 1:
-        return resolution
-    limit = (RANGE_FACTOR * resolution) ** 2 * source.weight_sum * np.add.reduce(mean * mean)
-    return 0.0 if min_square > 2 * limit else resolution
 
 
 def exclude_varying_columns(

@@ -74,11 +74,16 @@ def extract_values_and_names(x: Any, *, allows_missing: bool = False) -> tuple[A
 
     A null becomes NaN. With `allows_missing`, so does a masked cell.
     """
+    if type(x) is np.ndarray:
+        return x, None
     validate_not_nested(x)
     if allows_missing and np.ma.is_masked(x):
         return x.astype(np.result_type(x.dtype, np.float32)).filled(np.nan), None
+    if (xarray := sys.modules.get("xarray")) and isinstance(x, xarray.DataArray):
+        has_labels = x.ndim > 1 and x.dims[-1] in x.indexes
+        return x, _convert_labels(x.indexes[x.dims[-1]].tolist()) if has_labels else None
     if not hasattr(type(x), "columns"):
-        return x, _get_coordinate_names(x)
+        return x, None
     if (arrow := sys.modules.get("pyarrow")) and isinstance(x, arrow.RecordBatch):
         x = arrow.Table.from_batches([x])
     if (frames := sys.modules.get("dask.dataframe")) and isinstance(x, frames.DataFrame):
@@ -111,14 +116,6 @@ def extract_values_and_names(x: Any, *, allows_missing: bool = False) -> tuple[A
             f"These columns are not numeric: {format_names(invalid)}. Drop them, or encode them."
         )
     return _join_columns(columns, names)  # type: ignore[arg-type]
-
-
-def _get_coordinate_names(x: Any) -> FeatureNames:
-    """Return the labels of the last axis of an xarray, if it has any."""
-    xarray = sys.modules.get("xarray")
-    if not (xarray and isinstance(x, xarray.DataArray) and x.ndim > 1 and x.dims[-1] in x.indexes):
-        return None
-    return _convert_labels(x.indexes[x.dims[-1]].tolist())
 
 
 def _convert_labels(labels: Iterable[Any]) -> tuple[str, ...]:

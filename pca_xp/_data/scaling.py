@@ -14,14 +14,39 @@ _MAX_FLOAT16_EXPONENT = 100  # beyond it, a scale factor or its reciprocal is no
 
 def estimate_float16_scale(source: LocalSource, sample_deviations: Array) -> Array:
     """Return scale factors for float16 from the largest deviations of an unweighted sample."""
-    xp, mean_weight = source.backend.xp, source.weight_sum / source.shape[-2]
+    xp, mean_weight = source.backend.xp, float(source.weight_sum) / source.shape[-2]
     # A column that is constant in the sample gets the factor of the largest one.
     deviations = xp.where(sample_deviations > 0, sample_deviations, xp.max(sample_deviations))
     exponents = xp.floor(xp.log2(deviations * (mean_weight**0.5 / _SAMPLE_TARGET)))
     return 2.0 ** source.backend.clip(exponents, -_MAX_FLOAT16_EXPONENT, _MAX_FLOAT16_EXPONENT)
 
 
-def is_in_float16_range(
+def correct_scale(
+    source: LocalSource,
+    dtype: DType,
+    mean: HostArray,
+    squares: HostArray,
+    float16_factors: HostArray | None,
+    *,
+    is_per_column: bool,
+) -> tuple[int, HostArray | None]:
+    """Return the number of passes made, and the scale factors if the first pass must be redone."""
+    bits = source.backend.get_bits(dtype)
+    if float16_factors is not None:
+        if _is_in_float16_range(source, squares, float16_factors, is_per_column=is_per_column):
+            return 0, None
+        deviations = compute_max_deviations(source, mean, dtype)
+        return 1, _select_float16_scale(source, squares, deviations)
+    if _is_in_range(source, squares, bits, is_per_column=is_per_column):
+        return 0, None
+    return 1, LIMITS[bits].select_scale_factors(
+        compute_max_deviations(source, mean, dtype),
+        is_per_column=is_per_column,
+        row_count=source.weight_sum.max(),
+    )
+
+
+def _is_in_float16_range(
     source: LocalSource, squares: HostArray, scale_factors: HostArray, *, is_per_column: bool
 ) -> bool:
     """Return whether a pass with these sums of squares neither overflowed nor lost precision."""
@@ -38,22 +63,25 @@ def can_remove_scale(scale_factors: HostArray, squares: HostArray) -> bool:
     return LIMITS[32].is_safe(np.array([scale_factors, scale_factors * (1 + squares) ** 0.5]))
 
 
-def select_float16_scale(
+def _select_float16_scale(
     source: LocalSource, squares: HostArray, max_deviations: HostArray
 ) -> HostArray | None:
     """Return exact scale factors, or None if only constant columns were out of range."""
     is_varying = max_deviations > 0
-    if is_in_float16_range(source, squares[is_varying], max_deviations, is_per_column=True):
+    if _is_in_float16_range(source, squares[is_varying], max_deviations, is_per_column=True):
         return None
     if (smallest := max_deviations[is_varying].min()) < 2.0**-_MAX_FLOAT16_EXPONENT:
         raise InsufficientPrecisionError(
             f"a column's range of {smallest:.1e} cannot be scaled to float16"
         )
     # An improved estimate of the mean may double a deviation.
-    return _round_deviations(max_deviations) * (4 / FLOAT16_MAGNITUDES[1])
+    deviations = np.where(is_varying, max_deviations, max_deviations.max())
+    return round_to_power_of_two(deviations) * (4 / FLOAT16_MAGNITUDES[1])
 
 
-def is_in_range(source: LocalSource, squares: HostArray, bits: int, *, is_per_column: bool) -> bool:
+def _is_in_range(
+    source: LocalSource, squares: HostArray, bits: int, *, is_per_column: bool
+) -> bool:
     """Return whether unscaled sums of squares in `bits` bits are safe (see `DTypeLimits`)."""
     low, high = (
         limit**2 * source.weight_sum for limit in (LIMITS[bits].min_safe, LIMITS[bits].max_safe)
@@ -64,18 +92,6 @@ def is_in_range(source: LocalSource, squares: HostArray, bits: int, *, is_per_co
     if kind != "float" or (bits == 64 and stored_bits < 64):
         return True  # the squares of such values cannot underflow
     return bool(((squares if is_per_column else squares.max(axis=-1, keepdims=True)) > low).all())
-
-
-def select_scale(
-    source: LocalSource, max_deviations: HostArray, bits: int, *, is_per_column: bool
-) -> HostArray | None:
-    """Return exact scale factors, or None if only constant columns were out of range."""
-    low, high = LIMITS[bits].min_safe, LIMITS[bits].max_safe
-    relevant = max_deviations if is_per_column else max_deviations.max(axis=-1)
-    relevant = relevant[relevant > 0]
-    if ((relevant > low * np.max(source.weight_sum) ** 0.5) & (relevant < high)).all():
-        return None
-    return _round_deviations(max_deviations)
 
 
 def compute_max_deviations(source: LocalSource, mean: HostArray, dtype: DType) -> HostArray:
@@ -94,9 +110,3 @@ def compute_max_deviations(source: LocalSource, mean: HostArray, dtype: DType) -
             "Divide X by a large number, or convert it to a dtype with a larger range."
         )
     return deviations.astype(np.float64)
-
-
-def _round_deviations(deviations: HostArray) -> HostArray:
-    """Round to powers of two. A constant column gets the factor of the largest column."""
-    largest = deviations.max(axis=-1, keepdims=True)
-    return round_to_power_of_two(np.where(deviations > 0, deviations, largest))

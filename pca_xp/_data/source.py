@@ -10,18 +10,89 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from pca_xp._backends.arrays import AffineTransform, Array, Block, DType, Preprocessing
-from pca_xp._backends.base import Backend
-from pca_xp._backends.kernels import BlockKernels, get_portable_kernels
-from pca_xp._core.dtype_limits import WeightSum
-from pca_xp._core.errors import NonFiniteError, RangeError
-from pca_xp._data.partition import (
-    BY_ROWS,
-    Partition,
-    SourceTraits,
-    add_in_place,
-    select_product_merge,
+from pca_xp._backends.arrays import (
+    AffineTransform,
+    Array,
+    Block,
+    DType,
+    Preprocessing,
+    divide_rounding_up,
+    round_up,
+    split_range,
 )
+from pca_xp._backends.base import Backend
+from pca_xp._backends.cost_model import LAZY_SECONDS_PER_ELEMENT
+from pca_xp._backends.kernels import BlockKernels, get_portable_kernels
+from pca_xp._backends.linalg import MAX_RUN_LENGTH
+from pca_xp._core.dtype_limits import HostArray
+from pca_xp._core.errors import NonFiniteError, RangeError
+
+# Beyond this size BLAS parallelizes a product well, and one result for each thread is expensive.
+_MAX_THREADED_GRAM_SIZE = 1200
+
+
+class SourceTraits(NamedTuple):
+    row_count: int
+    feature_count: int
+    bits: int  # of the dtype in which the data are fitted
+    element_count: float  # dense elements that cost as much as one product with the data
+    prefers_transposed: bool  # whether an iteration on the data should use XXᵀ instead of XᵀX
+    batch_size: int = 1
+    is_dense: bool = False  # whether its blocks are dense arrays on one device
+    is_plain: bool = False  # see `Executor.can_use_fast_kernels`
+    is_small: bool = False  # see `LocalSource.is_small`
+    is_sparse: bool = False
+    is_centered: bool = False  # whether the mean has been subtracted already
+    is_lazy: bool = False  # each pass reads or computes the data again
+    read_seconds_per_element: float = 0.0  # of loading the data again for each pass
+    requires_centering: bool = True  # whether each product makes a centered copy of the data
+    sparse_gram_flop_count: float = math.inf  # of XᵀX from sparse products
+
+
+class Partition(NamedTuple):
+    by_columns: bool = False
+    min_block_length: int = 64  # the fewest rows (or columns) that amortize a block's overhead
+    max_workers: int | None = None
+    block_bytes: int | None = None  # None for the cost model's
+
+    @classmethod
+    def for_gram_matrix(
+        cls, size: int, length: int, *, by_columns: bool = False, block_bytes: int | None = None
+    ) -> "Partition":
+        """Return the partition of a pass that turns each block into a `size` × `size` matrix."""
+        # Each worker holds a few such matrices, which must stay small relative to the data.
+        max_workers = max(length // (4 * size), 1) if size <= _MAX_THREADED_GRAM_SIZE else 1
+        return cls(by_columns, min(4 * size, MAX_RUN_LENGTH), max_workers, block_bytes)
+
+    def split_axis(self, backend: Backend, length: int, line_bytes: int) -> list[slice]:
+        """Return slices of similar sizes for `length` rows (or columns) of `line_bytes` each."""
+        model = backend.cost_model
+        block_length = (self.block_bytes or model.block_bytes) // max(line_bytes, 1)
+        if length <= block_length:
+            return [slice(0, length)]
+        min_length = min(self.min_block_length, model.max_block_bytes // line_bytes)
+        block_count = divide_rounding_up(length, max(block_length, min_length, 1))
+        if block_count > 1 and self.max_workers != 1 and model.can_thread_blocks:
+            block_count += block_count % 2
+        step = divide_rounding_up(length, block_count)
+        if step > 64:  # a round number divides evenly among threads
+            step = round_up(step, 16 if step < 4096 else 512)
+        return split_range(length, step)
+
+
+BY_ROWS = Partition()
+
+
+def add_in_place(total: Array, part: Array) -> Array:
+    total += part
+    return total
+
+
+def select_product_merge(backend: Backend, length: int) -> Callable[[Array, Array], Array]:
+    """Return the function that adds the products of blocks that have `length` rows in all."""
+    if length <= 16 * MAX_RUN_LENGTH:
+        return add_in_place
+    return lambda total, part: add_in_place(backend.cast(total, backend.accumulation_dtype), part)
 
 
 class TransformVariants(NamedTuple):
@@ -53,6 +124,7 @@ class Source(abc.ABC):
     known_shape: tuple[int, ...]
     weights: Array | None = None
     array: Array | None = None  # the data, if they are one dense array
+    is_sparse = False  # whether its chunks are sparse matrices
     is_lazy = True  # whether each pass reads or computes the data again
     is_scheduled = False  # whether a scheduler's workers process the chunks
 
@@ -62,9 +134,24 @@ class Source(abc.ABC):
         return self.array is not None and self.backend.is_transformed(self.array)
 
     @property
-    @abc.abstractmethod
+    def byte_count(self) -> int:
+        """The size of the data as a dense array."""
+        return math.prod(self.known_shape) * self.backend.get_bits(self.stored_dtype) // 8
+
+    @property
     def traits(self) -> SourceTraits:
         """The description for the planner. It counts the rows if they are not known."""
+        row_count, feature_count = self.known_shape
+        return SourceTraits(
+            row_count=row_count,
+            feature_count=feature_count,
+            bits=self.backend.get_bits(self.dtype),
+            element_count=row_count * feature_count,
+            prefers_transposed=row_count < feature_count,
+            is_sparse=self.is_sparse,
+            is_lazy=self.is_lazy,
+            read_seconds_per_element=LAZY_SECONDS_PER_ELEMENT * self.is_lazy,
+        )
 
     @abc.abstractmethod
     def reduce_chunks[T](
@@ -86,6 +173,20 @@ class Source(abc.ABC):
         self, function: Callable[["LocalSource"], Array], output_size: int, dtype: DType
     ) -> Array:
         """Stack `function(chunk)`, which has `output_size` values of `dtype` for each row."""
+
+    def read_block(self, rows: slice, columns: slice) -> Array:
+        """Return those rows and columns as a dense array, unless the source `is_scheduled`."""
+        raise NotImplementedError
+
+    def read_sample_rows(self) -> Array | None:
+        """Return a few rows of positive weight from all over the data, if that is cheap."""
+        return None
+
+    def transfer_to(
+        self, backend: Backend, upload_block: Callable[[Array], Array]
+    ) -> "LocalSource":
+        """Return a copy of an unweighted array or sparse matrix on `backend`."""
+        raise NotImplementedError
 
     def attach_weights(self, weights: Array) -> Self:
         """Return a copy with validated weights of shape (..., n) in the accumulation dtype."""
@@ -123,26 +224,14 @@ class LocalSource(Source):
         self.stored_dtype = stored_dtype
         self.dtype = backend.get_working_dtype(stored_dtype)
         self.sqrt_weights: Array | None = None  # shape (..., n, 1)
-        self.weight_sum: WeightSum = float(shape[-2])
+        # It has no axis, or the shape (..., 1) if each matrix of a batch has its own weights.
+        self.weight_sum: HostArray = np.array(shape[-2], np.float64)[()]
         self.positive_weight_row_count = shape[-2]
         self.origin = 0, 0  # the first row and column of a chunk within a larger matrix
-
-    @abc.abstractmethod
-    def read_block(self, rows: slice, columns: slice) -> Array:
-        """Return those rows and columns as a dense array."""
-
-    @abc.abstractmethod
-    def read_sample_rows(self) -> Array | None:
-        """Return a few rows of positive weight from all over the data, if that is cheap."""
 
     def select_rows(self, rows: slice) -> "LocalSource":
         """Return a range of the rows of an unweighted matrix in memory, without copying them."""
         raise NotImplementedError
-
-    @property
-    def byte_count(self) -> int:
-        """The size of the data as a dense array."""
-        return math.prod(self.shape) * self.backend.get_bits(self.stored_dtype) // 8
 
     @property
     def is_small(self) -> bool:
@@ -153,7 +242,7 @@ class LocalSource(Source):
         backend, xp, weighted = self.backend, self.backend.xp, super().attach_weights(weights)
         is_positive = backend.cast(weights > 0, weights.dtype)
         sums, counts = backend.read_arrays(xp.sum(weights, axis=-1), xp.sum(is_positive, axis=-1))
-        weighted.weight_sum = sums[..., None].astype(np.float64) if sums.ndim else float(sums)
+        weighted.weight_sum = np.array(sums[..., None] if sums.ndim else sums, np.float64)
         weighted.positive_weight_row_count = int(counts.max())
         weighted.sqrt_weights = xp.sqrt(weights)[..., None]
         return weighted
@@ -202,17 +291,15 @@ class LocalSource(Source):
         def process_slice(indices: slice) -> T:
             rows, columns = (all_rows, indices) if partition.by_columns else (indices, all_columns)
             block = Block(
-                self.read_block(rows, columns),
-                None if self.sqrt_weights is None else self.sqrt_weights[..., rows, :],
-                first_row + rows.start,
-                slice(first_column + columns.start, first_column + columns.stop),
+                values=self.read_block(rows, columns),
+                sqrt_weights=None if self.sqrt_weights is None else self.sqrt_weights[..., rows, :],
+                row_offset=first_row + rows.start,
+                columns=slice(first_column + columns.start, first_column + columns.stop),
             )
             return function(block)
 
-        slices, max_workers = (
-            self.split_blocks(partition),
-            self.max_workers or partition.max_workers,
-        )
+        slices = self.split_blocks(partition)
+        max_workers = self.max_workers or partition.max_workers
         return self.backend.executor.reduce_blocks(
             process_slice, slices, merge, max_workers=max_workers
         )
@@ -226,7 +313,10 @@ class LocalSource(Source):
     ) -> Array:
         """Apply `function`, which turns each raw row into `output_size` values."""
         *batch_shape, row_count, feature_count = self.shape
-        partition = Partition(False, min(max(min_block_length, 128), 1024), None, block_bytes)
+        partition = Partition(
+            min_block_length=min(max(min_block_length, 128), 1024),
+            block_bytes=block_bytes,
+        )
         slices = self.split_blocks(partition, max(output_size, feature_count))
         all_columns = slice(0, feature_count)
         if len(slices) == 1:
@@ -264,8 +354,12 @@ class LocalSource(Source):
                 sum_block, lambda a, b: (a[0] + b[0], merge(a[1], b[1])), partition
             )
         if with_gram_matrix:
-            return ColumnSums(sums, backend.linalg.get_diagonal(second_moments), second_moments)
-        return ColumnSums(sums, second_moments, None)
+            return ColumnSums(
+                sums,
+                sums_of_squares=backend.linalg.get_diagonal(second_moments),
+                gram_matrix=second_moments,
+            )
+        return ColumnSums(sums, sums_of_squares=second_moments, gram_matrix=None)
 
     def apply_gram_matrix(
         self,
@@ -284,7 +378,9 @@ class LocalSource(Source):
 
         merge = select_product_merge(self.backend, self.shape[-1 if is_transposed else -2])
         partition = Partition(
-            is_transposed, 4 * vectors.shape[-2], None, kernels.product_block_bytes
+            by_columns=is_transposed,
+            min_block_length=4 * vectors.shape[-2],
+            block_bytes=kernels.product_block_bytes,
         )
         return self.backend.cast(
             self.reduce_blocks(multiply_block, merge, partition), vectors.dtype
@@ -295,7 +391,11 @@ class LocalSource(Source):
     ) -> Array:
         """Return `vectors @ X` for the preprocessed X."""
         min_length = min(max(8 * vectors.shape[-2], 64), 1024)
-        partition = Partition(True, min_length, None, kernels.product_block_bytes)
+        partition = Partition(
+            by_columns=True,
+            min_block_length=min_length,
+            block_bytes=kernels.product_block_bytes,
+        )
         return self._concatenate_columns(
             self._map_to_list(
                 lambda block: kernels.multiply_left(block, preprocessing, vectors), partition

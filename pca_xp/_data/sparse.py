@@ -4,17 +4,16 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Callable
 
-from pca_xp._backends.arrays import Array, DType, Preprocessing
+from pca_xp._backends.arrays import Array, DType, Preprocessing, split_range_evenly
 from pca_xp._backends.base import Backend
 from pca_xp._backends.cost_model import SPARSE_ENTRY_COST, SPARSE_PAIR_COST
 from pca_xp._backends.csr import Csr
 from pca_xp._backends.kernels import BlockKernels
 from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._core.errors import NonFiniteError
-from pca_xp._core.slicing import split_range_evenly
-from pca_xp._data.partition import SourceTraits
-from pca_xp._data.source import ColumnSums, LocalSource, TransformProvider
+from pca_xp._data.source import ColumnSums, LocalSource, SourceTraits, TransformProvider
 from pca_xp._data.standardization import can_center_implicitly
 
 _PANEL_COUNT = 4
@@ -53,7 +52,12 @@ class _RowPartitionedCsr:
 
 
 class SparseSource(LocalSource):
-    """Products stay sparse. A pass that requires dense blocks converts one at a time."""
+    """Products stay sparse. A pass that requires dense blocks converts one at a time.
+
+    It has no sample rows: zero is a better first estimate of the mean, as it keeps products sparse.
+    """
+
+    is_sparse = True
 
     def __init__(self, matrix: Csr) -> None:
         super().__init__(matrix.backend, matrix.shape, matrix.values.dtype)
@@ -71,16 +75,11 @@ class SparseSource(LocalSource):
 
     @property
     def traits(self) -> SourceTraits:
-        (row_count, feature_count), entry_count = self.shape, self._matrix.values.shape[0]
-        return SourceTraits(
-            row_count=row_count,
-            feature_count=feature_count,
-            bits=self.backend.get_bits(self.dtype),
-            element_count=SPARSE_ENTRY_COST * entry_count + row_count + feature_count,
-            prefers_transposed=row_count < feature_count,
-            is_sparse=True,
+        entry_count = self._matrix.values.shape[0]
+        return super().traits._replace(
+            element_count=SPARSE_ENTRY_COST * entry_count + sum(self.shape),
             requires_centering=False,
-            sparse_gram_flop_count=SPARSE_PAIR_COST * entry_count**2 / max(row_count, 1),
+            sparse_gram_flop_count=SPARSE_PAIR_COST * entry_count**2 / max(self.shape[0], 1),
         )
 
     def read_block(self, rows: slice, columns: slice) -> Array:
@@ -91,16 +90,13 @@ class SparseSource(LocalSource):
     def select_rows(self, rows: slice) -> "SparseSource":
         return SparseSource(self._matrix.select_rows(rows))
 
-    def transfer_to(self, backend: Backend) -> "SparseSource":
+    def transfer_to(self, backend: Backend, upload_block: Callable[[Array], Array]) -> LocalSource:
         with backend.enforce_full_precision():
             return SparseSource(self._matrix.transfer_to(backend))
 
     def find_nonfinite_value(self) -> NonFiniteError | None:
         xp = self.backend.xp
         return None if xp.all(xp.isfinite(self._matrix.values)) else super().find_nonfinite_value()
-
-    def read_sample_rows(self) -> None:
-        return None  # zero is a better first estimate of the mean: it keeps the products sparse
 
     def sum_columns(
         self, kernels: BlockKernels, preprocessing: Preprocessing, *, with_gram_matrix: bool
@@ -130,12 +126,14 @@ class SparseSource(LocalSource):
         )
         entry_counts, entry_weights, sums, squares = totals
         has_zeros = entry_counts < self.positive_weight_row_count
-        zero_weights = xp.where(has_zeros, self.weight_sum - entry_weights, 0.0)
+        zero_weights = xp.where(has_zeros, float(self.weight_sum) - entry_weights, 0.0)
         centered_zero = -mean / scale
         return ColumnSums(
-            sums + zero_weights * centered_zero,
-            squares + zero_weights * centered_zero * centered_zero,
-            self._compute_uncentered_gram_matrix(kernels.dtype) if with_gram_matrix else None,
+            sums=sums + zero_weights * centered_zero,
+            sums_of_squares=squares + zero_weights * centered_zero * centered_zero,
+            gram_matrix=self._compute_uncentered_gram_matrix(kernels.dtype)
+            if with_gram_matrix
+            else None,
         )
 
     def _can_form_sparsely(self, preprocessing: Preprocessing) -> bool:
@@ -210,7 +208,8 @@ class SparseSource(LocalSource):
         local = preprocessing.select_columns(slice(self.origin[1], self.origin[1] + self.shape[1]))
         mean = self.backend.cast(local.mean_high, self.backend.accumulation_dtype)
         return Preprocessing(
-            mean if local.mean_low is None else mean + local.mean_low, None, local.scale
+            mean if local.mean_low is None else mean + local.mean_low,
+            scale=local.scale,
         )
 
     def _multiply_columns(self, implicit: Preprocessing, columns: Array) -> Array:

@@ -10,7 +10,6 @@ from pca_xp._core.dtype_limits import (
     LIMITS,
     HostArray,
     RoundingError,
-    is_true_for_all,
     round_to_power_of_two,
     split_mean,
 )
@@ -36,7 +35,13 @@ def upload_preprocessing(
         raise RangeError("The scale of a column is outside the range of float32. Rescale X.")
     high_row, low_row, scale_row = backend.upload_rows((mean_high, mean_low, scale), dtype)
     requires_split = bool(max(mean_high.max(), -mean_high.min()) * backend.get_eps(dtype) > 0.5)
-    return Preprocessing(high_row, low_row, scale_row, requires_split, mean_to_deviation_ratio)
+    return Preprocessing(
+        mean_high=high_row,
+        mean_low=low_row,
+        scale=scale_row,
+        requires_integer_split=requires_split,
+        mean_to_deviation_ratio=mean_to_deviation_ratio,
+    )
 
 
 def can_center_implicitly(backend: Backend, preprocessing: Preprocessing, dtype: DType) -> bool:
@@ -63,7 +68,7 @@ class Standardization:
         self, statistics: SufficientStatistics, *, center: bool, column_scales: HostArray | None
     ) -> None:
         self.statistics, self.is_centered = statistics, center
-        self.rank_bound = min(statistics.row_count - center, statistics.feature_count)
+        self.rank_bound = min(statistics.row_count - center, statistics.mean_high.shape[-1])
         self.mean_high, self.mean_low = statistics.mean_high, statistics.mean_low
         self.scale = (
             None if column_scales is None else np.where(column_scales > 0, column_scales, 1)
@@ -89,7 +94,7 @@ class Standardization:
             return None
         squares = self.scale_row(statistics.column_norms) ** 2
         centered_trace = squares.sum(axis=-1)  # a bound on the largest centered eigenvalue
-        if not is_true_for_all(self.trace > 2 * centered_trace):
+        if not (self.trace > 2 * centered_trace).all():
             return None
         bound = error.compute_bound(squares.max(axis=-1), centered_trace) / self.max_diagonal
         return FLOAT64_ROUNDING._replace(
@@ -103,12 +108,12 @@ class Standardization:
             self.mean_high = self.mean_low = np.zeros_like(norms)
         if self.scale is not None:
             norms = norms / self.scale
-        max_norm = norms.max(axis=-1)
-        if not is_true_for_all(max_norm < math.inf):
+        max_norm = norms.max(axis=-1, keepdims=True)
+        if not (max_norm < math.inf).all():
             raise RangeError("The norm of a column overflows float64. Divide X by a large number.")
-        if LIMITS[32].is_safe(max_norm):
+        self.scale_factor = LIMITS[32].select_scale_factors(max_norm)
+        if self.scale_factor is None:
             return norms
-        self.scale_factor = round_to_power_of_two(max_norm)[..., None]
         scale = np.ones_like(norms) if self.scale is None else self.scale
         self._divisors = self.scale_factor * scale
         return norms / self.scale_factor

@@ -12,8 +12,6 @@ from pca_xp._core.dtype_limits import (
     LIMITS,
     HostArray,
     RoundingError,
-    WeightSum,
-    round_to_power_of_two,
     split_mean,
 )
 from pca_xp._core.errors import RangeError
@@ -26,7 +24,7 @@ FLOAT64_ROUNDING = RoundingError.from_bits(64)
 class SufficientStatistics:
     backend: Backend  # of the results
     bits: int  # of the results' dtype
-    weight_sum: WeightSum
+    weight_sum: HostArray
     row_count: int  # of the rows whose weight is positive
     # One float64 number cannot hold both a large mean and its last digits.
     mean_high: HostArray
@@ -51,7 +49,7 @@ class SufficientStatistics:
         return cls(
             backend=backend,
             bits=bits,
-            weight_sum=0.0,
+            weight_sum=np.zeros(()),
             row_count=0,
             mean_high=zeros,
             mean_low=zeros,
@@ -65,12 +63,6 @@ class SufficientStatistics:
     @property
     def feature_count(self) -> int:
         return self.mean_high.shape[-1]
-
-    @property
-    def sample_count(self) -> Any:
-        """`weight_sum`, as an integer if it is one."""
-        is_integer = isinstance(self.weight_sum, float) and self.weight_sum.is_integer()
-        return int(self.weight_sum) if is_integer else self.weight_sum
 
     @property
     def has_small_components(self) -> bool:
@@ -156,7 +148,8 @@ class SufficientStatistics:
         )
         between = self.compute_mean_difference_row(other)
         thresholds = np.minimum(self.constant_thresholds, other.constant_thresholds)
-        scale_factors = _select_scale_factors(self.column_norms, other.column_norms, abs(between))
+        norms = np.max([self.column_norms, other.column_norms, abs(between)], axis=0)
+        scale_factors = LIMITS[64].select_scale_factors(norms)
         first, second = self.rescale_columns(scale_factors), other.rescale_columns(scale_factors)
         if scale_factors is not None:
             between = between / scale_factors
@@ -219,12 +212,6 @@ def add_outer_product(matrix: Array, vector: HostArray) -> Array:
     return total
 
 
-def _select_scale_factors(*column_norms: HostArray) -> HostArray | None:
-    norms = np.max(column_norms, axis=0)
-    norms[norms == 0] = 1
-    return None if LIMITS[64].is_safe(norms) else round_to_power_of_two(norms)
-
-
 def _add_scatter(first: Array | None, second: Array | None, between: HostArray) -> Array | None:
     if first is None or second is None:
         return None
@@ -239,3 +226,10 @@ def merge_statistics(
     first: SufficientStatistics | None, second: SufficientStatistics
 ) -> SufficientStatistics:
     return second if first is None else first.merge_with(second)
+
+
+def convert_to_sample_count(weight_sum: HostArray) -> Any:
+    """Return what users see of `weight_sum`: an int if it is one, a float, or a batch's array."""
+    if weight_sum.ndim:
+        return weight_sum[..., 0].copy()
+    return int(weight_sum) if float(weight_sum).is_integer() else float(weight_sum)

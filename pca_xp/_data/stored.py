@@ -10,14 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from pca_xp._backends.arrays import Array, DType
-from pca_xp._backends.cost_model import LAZY_SECONDS_PER_ELEMENT
+from pca_xp._backends.arrays import Array, DType, divide_rounding_up, split_range
 from pca_xp._backends.registry import get_backend, is_array
 from pca_xp._core.errors import NonFiniteError
-from pca_xp._core.slicing import divide_rounding_up, split_range
 from pca_xp._data.dense import create_local_source
-from pca_xp._data.partition import SourceTraits
-from pca_xp._data.source import LocalSource, Source
+from pca_xp._data.source import LocalSource, Source, SourceTraits
 from pca_xp._data.validation import convert_to_dense, validate_shape
 
 _BLOCKS_PER_READ = 2
@@ -35,24 +32,19 @@ class SlicedSource(Source):
         shape: tuple[int, ...],
         chunk_shape: tuple[int, ...] = (1, 1),
     ) -> None:
-        self.read_block, self._chunk_shape, self.known_shape = read_block, chunk_shape, shape
+        self._read_block, self._chunk_shape, self.known_shape = read_block, chunk_shape, shape
         first_value = create_local_source(read_block(slice(0, 1), slice(0, 1)))
         self.backend = first_value.backend
         self.stored_dtype, self.dtype = first_value.stored_dtype, first_value.dtype
 
     @property
     def traits(self) -> SourceTraits:
-        row_count, feature_count = self.known_shape
-        can_read_columns = self._select_step(1) >= self._chunk_shape[1] < feature_count
-        return SourceTraits(
-            row_count=row_count,
-            feature_count=feature_count,
-            bits=self.backend.get_bits(self.dtype),
-            element_count=row_count * feature_count,
-            prefers_transposed=row_count < feature_count and can_read_columns,
-            is_lazy=True,
-            read_seconds_per_element=LAZY_SECONDS_PER_ELEMENT,
-        )
+        traits = super().traits
+        can_read_columns = self._select_step(1) >= self._chunk_shape[1] < traits.feature_count
+        return traits._replace(prefers_transposed=traits.prefers_transposed and can_read_columns)
+
+    def read_block(self, rows: slice, columns: slice) -> Array:
+        return self._read_block(rows, columns)
 
     def read_sample_rows(self) -> Array:
         """Return the first rows, because rows from all over the data would decode every chunk."""
@@ -107,7 +99,7 @@ class SlicedSource(Source):
         rows, columns = (indices if i == axis else slice(0, self.known_shape[i]) for i in range(2))
         chunk = create_local_source(self.read_block(rows, columns)).detach_gradients()
         chunk.origin = rows.start, columns.start
-        with self.backend.select_device():
+        with self.backend.enforce_full_precision():
             if self.weights is not None:
                 chunk = chunk.attach_weights(self.weights[rows])
             return function(chunk)

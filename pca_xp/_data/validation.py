@@ -9,7 +9,7 @@ import numpy as np
 from pca_xp._backends.arrays import Array, DType
 from pca_xp._backends.base import Backend
 from pca_xp._backends.registry import get_backend, is_array
-from pca_xp._core.dtype_limits import HostArray, WeightSum
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import TooFewRowsError
 
 _MAX_WEIGHT_SUM = 1e14  # weighted squares of safe magnitudes still fit in float32
@@ -134,10 +134,10 @@ def validate_weights(sample_weight: Any, backend: Backend, sample_shape: tuple[i
     raise ValueError(f"sample_weight sums to more than {_MAX_WEIGHT_SUM:g}. Scale it down.")
 
 
-def validate_row_count(row_count: int, weight_sum: WeightSum) -> None:
+def validate_row_count(row_count: int, weight_sum: HostArray) -> None:
     """Check that the rows of positive weight define a variance."""
     subject = "sample_weight"
-    if isinstance(weight_sum, np.ndarray):
+    if weight_sum.ndim:
         index = [int(i) for i in np.unravel_index(weight_sum.argmin(), weight_sum.shape)[:-1]]
         subject, weight_sum = f"sample_weight{index}", weight_sum.min()
     if weight_sum > 1.001:  # weights that were normalized to 1 may sum to slightly more

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from pca_xp._backends.arrays import Array
-from pca_xp._backends.base import Backend
-from pca_xp._backends.registry import get_backend, is_array, select_compute_backend
+from pca_xp._backends.registry import get_backend
 from pca_xp._data.dense import create_local_source
-from pca_xp._data.dispatch import create_source, is_dask_array, prepare_for_fit
+from pca_xp._data.dispatch import create_source, is_dask_array
 from pca_xp._data.frames import FeatureNames, extract_values_and_names
-from pca_xp._data.source import LocalSource, Source
+from pca_xp._data.source import LocalSource
 from pca_xp._data.validation import (
     convert_to_dense,
     validate_real_dtype,
@@ -21,25 +20,6 @@ from pca_xp._data.validation import (
 from pca_xp._model.model import Model
 
 _ARRAY_ATTRIBUTES = "shape", "__array__", "__array_interface__", "columns"
-
-
-def create_training_source(
-    values: Any, *, is_batched: bool = False, is_stream: bool = False
-) -> Source:
-    source = prepare_for_fit(create_source(values))
-    shape = source.known_shape
-    if len(shape) > 2 and not is_batched:
-        alternative = "" if is_stream else " To fit each matrix separately, pass batched=True."
-        raise ValueError(
-            f"X has the shape {shape}, but one PCA takes rows and columns. If the last axis has "
-            f"the features, pass X.reshape(-1, {shape[-1]}). If the first axis has the samples, as "
-            f"in a series of images or fields, pass X.reshape(len(X), -1).{alternative}"
-        )
-    if is_batched and source.array is None:
-        raise ValueError(
-            "batched=True requires a dense array of shape (..., n, d). Set it to False."
-        )
-    return source
 
 
 def center_padding(model: Model, values: Any, sample_weight: Any) -> Array:
@@ -71,15 +51,14 @@ def validate_component_indices(indices: Any, component_count: int) -> list[int]:
     return sorted(selected)
 
 
-def select_backend(device: Any, source: Source) -> Backend:
-    return select_compute_backend(device, source.backend, source.stored_dtype)
+def is_batch_iterable(x: Any, *, is_batched: Any = False) -> bool:
+    """Return whether `x` yields matrices, like a generator or a list of shards. It reads none.
 
-
-def is_batch_iterable(x: Any) -> bool:
-    """Return whether `x` yields matrices, like a generator or a list of shards. It reads none."""
-    if isinstance(x, list | tuple):  # or else it is a matrix, given by its rows
-        return bool(x) and len(getattr(_get_first_item(x[0]), "shape", ())) >= 2
-    if is_array(x) or any(hasattr(x, name) for name in _ARRAY_ATTRIBUTES):
+    With `is_batched`, a list of matrices is one array of three axes instead.
+    """
+    if isinstance(x, (list, tuple)):  # which may also be a matrix, given by its rows
+        return bool(x and not is_batched) and len(getattr(_get_first_item(x[0]), "shape", ())) >= 2
+    if hasattr(type(x), "shape") or any(hasattr(x, name) for name in _ARRAY_ATTRIBUTES):
         return False
     return isinstance(x, Iterable) and not isinstance(x, Sequence | Mapping | set | frozenset)
 
@@ -124,7 +103,7 @@ def create_supplementary_source(
         validate_real_dtype(get_backend(values), values.dtype, "other")
     source = create_local_source(values)
     validate_shape(source.shape, "other")
-    with source.backend.select_device():
+    with source.backend.enforce_full_precision():
         searched = source
         if allows_missing and (array := source.array) is not None:
             xp = source.backend.xp

@@ -1,24 +1,28 @@
-"""scikit-learn's estimator protocol, without importing scikit-learn, which takes a second."""
+"""The protocols of pickle, scikit-learn and JAX. Importing either library would take a second."""
 
 import copy
+import functools
 import inspect
 import sys
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
 
-from pca_xp._core.dtype_limits import HostArray
+from pca_xp._core.dtype_limits import LIMITS, HostArray, split_mean
 from pca_xp._core.errors import create_not_fitted_error
+from pca_xp._core.report import FitReport
 from pca_xp._data.frames import OUTPUT_FORMATS, are_string_names
-from pca_xp._estimator import pytree
 from pca_xp._fit.state import FitState
+from pca_xp._model.model import ARRAY_NAMES, MIXING_NAMES, ColumnStatistics, Model
 from pca_xp._storage.legacy import upgrade_estimator_state
 from pca_xp._storage.records import (
+    MODEL_SCALAR_KEYS,
     PICKLE_VERSION,
     State,
     decode_fit_state,
     encode_fit_state,
-    validate_pickle_version,
+    read_pickled_state,
 )
 
 
@@ -39,7 +43,8 @@ class Estimator:
 
     @fit_state_.setter
     def fit_state_(self, state: FitState) -> None:
-        pytree.register_class(type(self))
+        if "jax.tree_util" in sys.modules:
+            register_pytree_class(type(self))
         self._state = state
 
     @property
@@ -193,11 +198,75 @@ class Estimator:
         }
 
     def __setstate__(self, state: State) -> None:
-        if "version" not in state:
-            state = upgrade_estimator_state(state)
-        validate_pickle_version(state)
+        state = read_pickled_state(state, upgrade_estimator_state)
         vars(self).update(self._get_defaults() | state["attributes"])  # a parameter may be newer
         vars(self).pop("n_features_in_", None)  # which releases up to 0.2.0 stored
         self.set_output(transform=state["output"])
         if fit_state := decode_fit_state(state["fit"]):
             self.fit_state_ = fit_state
+
+
+_LEAF_NAMES = *ARRAY_NAMES, *MIXING_NAMES
+
+
+@functools.cache
+def register_pytree_class(estimator_class: type) -> None:
+    """Make `estimator_class` a pytree node. JAX must have been imported."""
+    with suppress(ValueError):  # another thread, or the author of a subclass, has registered it
+        sys.modules["jax.tree_util"].register_pytree_node(
+            estimator_class, _flatten_estimator, _unflatten_estimator
+        )
+
+
+def _flatten_estimator(estimator: Any) -> tuple[Any, Any]:
+    """Return the arrays, and everything else in a hashable form. A stream gives its result."""
+    attributes = dict(vars(estimator))
+    state: FitState | None = attributes.pop("_state", None)
+    if state is None:
+        return (), (type(estimator), tuple(attributes.items()), None)
+    model = state.get_model()
+    # A pytree's static part must be hashable, so an array becomes its shape and its values.
+    scalars = tuple(
+        (name, (value.shape, tuple(value.flat)) if isinstance(value, np.ndarray) else value)
+        for name in MODEL_SCALAR_KEYS.values()
+        for value in [getattr(model, name)]
+    )
+    fit = state.feature_count, state.feature_names, tuple(state.parameters.items()), scalars
+    arrays = {name: getattr(model, name) for name in _LEAF_NAMES}
+    high, low = model.mean_high, model.mean_low
+    is_rounded = not sys.modules["jax"].config.jax_enable_x64 and isinstance(high, np.ndarray)
+    if is_rounded and high.itemsize == 8 and abs(high).max() < LIMITS[32].largest / 2:
+        # JAX may round each leaf to float32, which this form of the mean survives.
+        arrays["mean_high"], arrays["mean_low"] = split_mean(high, low, 32)
+    leaves = list(arrays.values()), tuple(model.column_statistics), dict(state.results)
+    return leaves, (type(estimator), tuple(attributes.items()), (state.estimator_name, *fit))
+
+
+def _unflatten_estimator(static: Any, leaves: Any) -> Any:
+    # JAX also passes placeholders as leaves, so nothing may be computed from them here.
+    estimator_class, attributes, fit = static
+    estimator = object.__new__(estimator_class)
+    vars(estimator).update(attributes)
+    if fit is not None:
+        estimator_name, feature_count, names, parameters, scalars = fit
+        fields: dict[str, Any] = {
+            name: np.reshape(value[1], value[0]) if isinstance(value, tuple) else value
+            for name, value in scalars
+        }
+        arrays, column_statistics, results = leaves
+        model = Model(
+            **dict(zip(_LEAF_NAMES, arrays, strict=True)),
+            known_host_vectors=None,
+            **fields,
+            report=FitReport(),
+            column_statistics=ColumnStatistics._make(column_statistics),
+        )
+        vars(estimator)["_state"] = FitState(
+            feature_count=feature_count,
+            feature_names=names,
+            model=model,
+            parameters=dict(parameters),
+            estimator_name=estimator_name,
+            results=results,
+        )
+    return estimator

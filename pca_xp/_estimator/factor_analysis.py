@@ -10,16 +10,16 @@ from pca_xp._backends.arrays import Array
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.entry import wrap_public_members
 from pca_xp._core.options import validate_choice, validate_integer
-from pca_xp._data.dispatch import attach_sample_weight
+from pca_xp._data.dispatch import attach_sample_weight, create_training_source
 from pca_xp._data.first_pass import compute_streaming_statistics
 from pca_xp._data.frames import FeatureNames, create_feature_table, extract_values_and_names
 from pca_xp._data.source import Source
 from pca_xp._data.transferred import transfer_source
-from pca_xp._estimator.arguments import create_training_source, iterate_matrices, select_backend
+from pca_xp._estimator.arguments import iterate_matrices
 from pca_xp._estimator.moments import Moments
 from pca_xp._estimator.reduction import LinearReduction
 from pca_xp._fit import factor_analysis
-from pca_xp._fit.factor_tests import ChiSquareTest, compute_likelihood_ratio_test, get_test_input
+from pca_xp._fit.factor_analysis import ChiSquareTest, compute_likelihood_ratio_test, get_test_input
 from pca_xp._fit.state import FitState, add_batch
 from pca_xp._model import diagnostics
 from pca_xp._model.ranges import promote_variance_dtype
@@ -237,10 +237,8 @@ class FactorAnalysis(LinearReduction):
 
     def _fit_values(self, values: Any, names: FeatureNames, sample_weight: Any) -> FitState:
         source = self._create_source(values).detach_gradients()
-        origin, source = (
-            source.backend,
-            transfer_source(source, select_backend(self.device, source)),
-        )
+        origin = source.backend
+        source = transfer_source(source, self.device)
         factor_analysis.validate_matrix_memory(source.backend, source.known_shape[-1])
         with source.backend.enforce_full_precision():
             statistics = compute_streaming_statistics(attach_sample_weight(source, sample_weight))
@@ -250,7 +248,7 @@ class FactorAnalysis(LinearReduction):
         state = None
         for values, names in map(extract_values_and_names, iterate_matrices(batches)):
             source = self._create_source(values)
-            state = add_batch(state, source, None, names, None, select_backend(self.device, source))
+            state = add_batch(state, source, None, names, None, self.device)
         assert state is not None
         assert state.accumulator is not None
         return self._fit_moments(Moments(state.accumulator.get_statistics(), state.feature_names))

@@ -16,15 +16,16 @@ from pca_xp._core.options import (
     validate_nonnegative,
 )
 from pca_xp._data.dense import DenseSource
+from pca_xp._data.dispatch import create_training_source
 from pca_xp._data.frames import FeatureNames, extract_values_and_names
 from pca_xp._data.transferred import transfer_source
-from pca_xp._estimator.arguments import create_training_source, iterate_matrices, select_backend
+from pca_xp._estimator.arguments import iterate_matrices
 from pca_xp._estimator.moments import Moments
 from pca_xp._estimator.pca import PCA
 from pca_xp._estimator.reduction import LinearReduction
 from pca_xp._fit import ica
 from pca_xp._fit.planner import create_options
-from pca_xp._fit.state import FitState, fit_on_backend
+from pca_xp._fit.state import FitState, fit_on_device
 from pca_xp._model.model import Model
 from pca_xp._model.transforms import create_forward_transform, create_inverse_transform
 
@@ -122,8 +123,8 @@ class FastICA(LinearReduction):
         options, ica_options = self._create_options()
         source = create_training_source(values, is_stream=True)
         fit = functools.partial(ica.fit_ica, ica=ica_options, sample_weight=sample_weight)
-        backend = select_backend(self.device, source)
-        return self._finish_fit(fit_on_backend(source, sample_weight, options, backend, fit), names)
+        model = fit_on_device(source, sample_weight, options, self.device, fit)
+        return self._finish_fit(model, names)
 
     def _fit_stream(self, batches: Iterable[Any]) -> FitState:
         options, ica_options = self._create_options()
@@ -139,13 +140,12 @@ class FastICA(LinearReduction):
             source = create_training_source(values, is_stream=True).detach_gradients()
             pca.validate_columns(source, names)
             if source.traits.row_count:
-                backend = parts[0].backend if parts else select_backend(self.device, source)
-                source = transfer_source(source, backend)
+                source = transfer_source(source, parts[0].backend if parts else self.device)
                 with source.backend.enforce_full_precision():
                     parts.append(ica.compute_whitened_scores(model, source))
         if (row_count := sum(part.shape[0] for part in parts)) != model.weight_sum:
             raise ValueError(
-                f"X yielded {model.weight_sum} rows, and then {row_count}. FastICA reads its "
+                f"X yielded {model.weight_sum:.0f} rows, and then {row_count}. FastICA reads its "
                 "batches twice, so they must not change: pass list(X)."
             )
         with parts[0].backend.enforce_full_precision():

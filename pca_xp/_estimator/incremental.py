@@ -7,6 +7,7 @@ from pca_xp._backends.arrays import Array
 from pca_xp._core.entry import get_lock, wrap_public_members
 from pca_xp._core.options import validate_integer
 from pca_xp._data.frames import FeatureNames
+from pca_xp._data.statistics import convert_to_sample_count
 from pca_xp._estimator.pca import PCA
 from pca_xp._fit.state import FitState
 from pca_xp._model.ranges import promote_variance_dtype
@@ -76,7 +77,8 @@ class IncrementalPCA(PCA):
     def n_samples_seen_(self) -> Any:
         """The number of rows so far, or the sum of their weights."""
         accumulator = self.fit_state_.accumulator
-        return accumulator.get_statistics().sample_count if accumulator else self.n_samples_
+        fit = accumulator.get_statistics() if accumulator else self._model
+        return convert_to_sample_count(fit.weight_sum)
 
     @property
     def batch_size_(self) -> int:

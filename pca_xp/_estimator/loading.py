@@ -5,12 +5,11 @@ from typing import Any
 from pca_xp._backends.arrays import Array
 from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.registry import get_backend
-from pca_xp._core.atomic_write import PathLike
 from pca_xp._core.entry import entry_point
 from pca_xp._estimator.factor_analysis import FactorAnalysis
 from pca_xp._estimator.ica import FastICA
 from pca_xp._estimator.pca import create_estimator
-from pca_xp._storage.files import read_model_file
+from pca_xp._storage.files import PathLike, read_model_file
 
 _CLASSES = {"FactorAnalysis": FactorAnalysis, "FastICA": FastICA}
 

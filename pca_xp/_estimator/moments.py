@@ -6,19 +6,18 @@ from typing import Any
 from pca_xp._backends.arrays import Array
 from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.registry import get_backend
-from pca_xp._core.atomic_write import PathLike
 from pca_xp._core.entry import entry_point, wrap_public_members
-from pca_xp._data.dispatch import attach_sample_weight
+from pca_xp._data.dispatch import attach_sample_weight, create_training_source
 from pca_xp._data.factor import merge_without_loss
 from pca_xp._data.first_pass import compute_streaming_statistics
 from pca_xp._data.frames import FeatureNames, extract_values_and_names
-from pca_xp._data.statistics import SufficientStatistics
+from pca_xp._data.statistics import SufficientStatistics, convert_to_sample_count
 from pca_xp._data.validation import validate_row_count
-from pca_xp._estimator.arguments import create_training_source
 from pca_xp._fit.stream import StatisticsAccumulator, validate_stream_memory
 from pca_xp._model.ranges import select_square_dtype
 from pca_xp._storage.files import (
     FileFormat,
+    PathLike,
     Tensors,
     read_tensor_file,
     validate_name_count,
@@ -34,10 +33,12 @@ from pca_xp._storage.records import (
     encode_feature_names,
     encode_statistics,
     encode_stream,
-    validate_pickle_version,
+    read_pickled_state,
 )
 
-_FORMAT = FileFormat("pca_xp.moments", 2, "saved Moments", "Moments.save")
+_FORMAT = FileFormat(
+    "pca_xp.moments", version=2, description="saved Moments", writer="Moments.save"
+)
 
 
 @wrap_public_members
@@ -55,7 +56,7 @@ class Moments:
     @property
     def count(self) -> float:
         """The number of rows, or the sum of their weights."""
-        return self.statistics.sample_count
+        return convert_to_sample_count(self.statistics.weight_sum)
 
     @property
     def mean(self) -> Array:
@@ -91,7 +92,7 @@ class Moments:
         OSError
             If the file cannot be written.
         """
-        tensors = encode_stream(StatisticsAccumulator(None, self.statistics))
+        tensors = encode_stream(StatisticsAccumulator(options=None, statistics=self.statistics))
         write_tensor_file(path, _FORMAT, tensors, self.feature_names, {})
 
     def __repr__(self) -> str:
@@ -127,9 +128,7 @@ class Moments:
         }
 
     def __setstate__(self, state: State) -> None:
-        if "version" not in state:
-            state = upgrade_moments_state(state)
-        validate_pickle_version(state)
+        state = read_pickled_state(state, upgrade_moments_state)
         vars(self).update(
             statistics=decode_statistics(state["statistics"]),
             feature_names=decode_feature_names(state["feature_names"]),

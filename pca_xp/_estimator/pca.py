@@ -3,6 +3,7 @@
 import functools
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from types import MethodType
@@ -11,11 +12,10 @@ from typing import Any, Self
 import numpy as np
 
 from pca_xp._backends.arrays import Array
-from pca_xp._core.atomic_write import PathLike
 from pca_xp._core.entry import entry_point, get_lock, wrap_public_members
 from pca_xp._core.errors import InvalidStateError
 from pca_xp._core.options import NO_WHITENING, Whitening, validate_n_components, validate_whitening
-from pca_xp._data.dispatch import create_source, is_dask_array
+from pca_xp._data.dispatch import create_source, create_training_source, is_dask_array
 from pca_xp._data.frames import (
     FeatureNames,
     create_feature_table,
@@ -24,25 +24,22 @@ from pca_xp._data.frames import (
     validate_feature_names,
 )
 from pca_xp._data.validation import validate_shape
-from pca_xp._estimator import pytree
 from pca_xp._estimator.arguments import (
     create_supplementary_source,
-    create_training_source,
-    is_batch_iterable,
     iterate_matrices,
-    select_backend,
     validate_component_indices,
     validate_same_rows,
 )
+from pca_xp._estimator.base import register_pytree_class
 from pca_xp._estimator.moments import Moments
 from pca_xp._estimator.reduction import LinearReduction
 from pca_xp._estimator.rotation import RotatedComponents
 from pca_xp._estimator.rows import RowMapper
 from pca_xp._estimator.summary import Summary, create_summary
-from pca_xp._fit.component_count import select_truncated_count
 from pca_xp._fit.outlier_limits import OutlierLimits, compute_outlier_limits
 from pca_xp._fit.planner import create_options, validate_stream_options
-from pca_xp._fit.state import FitState, add_batch, fit_on_backend
+from pca_xp._fit.postprocessing import select_truncated_count
+from pca_xp._fit.state import FitState, add_batch, fit_on_device
 from pca_xp._fit.stream import StatisticsAccumulator
 from pca_xp._model import diagnostics, interpretation
 from pca_xp._model.incomplete import copy_rows, exclude_empty_rows, fill_missing
@@ -50,7 +47,7 @@ from pca_xp._model.interpretation import compute_correlations
 from pca_xp._model.model import Model
 from pca_xp._model.ranges import promote_variance_dtype
 from pca_xp._model.transforms import apply_transform, unwhiten_scores
-from pca_xp._storage.files import write_model_file
+from pca_xp._storage.files import PathLike, write_model_file
 
 # `whiten` and `whiten_eps` apply when a model is used, and these when it is fitted.
 _FIT_PARAMETER_NAMES = (
@@ -749,30 +746,13 @@ class PCA(LinearReduction):
 
     # The steps of a fit
 
-    def _get_parameters(self) -> Mapping[str, Any]:
-        """Return a mapping that has the current value of each parameter of `PCA`."""
-        return vars(self)
-
-    def _is_stream(self, x: Any) -> bool:
-        """With `batched=True`, a list of matrices is one array of three axes."""
-        if not is_batch_iterable(x):
-            return False
-        return not (isinstance(x, list | tuple) and create_options(self._get_parameters()).batched)
-
-    def _extract_training_values(self, x: Any) -> tuple[Any, FeatureNames]:
-        missing = self._get_parameters()["missing"]
-        is_imputing = isinstance(missing, str) and missing == "impute"
-        return extract_values_and_names(x, allows_missing=is_imputing)
-
     def _fit_values(self, values: Any, names: FeatureNames, sample_weight: Any) -> FitState:
-        parameters = self._get_parameters()
-        options = create_options(parameters)
+        options = create_options(parameters := vars(self))
         source = create_training_source(values, is_batched=options.batched)
-        backend = select_backend(parameters["device"], source)
         return FitState(
             feature_count=source.known_shape[-1],
             feature_names=names,
-            model=fit_on_backend(source, sample_weight, options, backend),
+            model=fit_on_device(source, sample_weight, options, parameters["device"]),
             parameters=_select_fit_parameters(parameters),
             is_weighted=sample_weight is not None,
         )
@@ -804,8 +784,7 @@ class PCA(LinearReduction):
         options = create_options(parameters)
         validate_stream_options(options)  # first, because the remedy for a shape may not apply
         source = create_training_source(values, is_stream=True)
-        backend = select_backend(parameters["device"], source)
-        state = add_batch(state, source, options, names, sample_weight, backend)
+        state = add_batch(state, source, options, names, sample_weight, parameters["device"])
         state.parameters = _select_fit_parameters(parameters)
         return state
 
@@ -831,7 +810,8 @@ class PCA(LinearReduction):
         return super()._get_score_names(state)
 
 
-pytree.register_class(PCA)
+if "jax.tree_util" in sys.modules:  # so that an estimator is a pytree also before its fit
+    register_pytree_class(PCA)
 
 
 def create_estimator(state: FitState) -> PCA:

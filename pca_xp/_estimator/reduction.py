@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 
 from pca_xp._backends.arrays import Array
-from pca_xp._core.atomic_write import PathLike
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.entry import wrap_public_members
 from pca_xp._core.options import Whitening
@@ -20,6 +19,7 @@ from pca_xp._data.frames import (
     extract_values_and_names,
     validate_feature_names,
 )
+from pca_xp._data.statistics import convert_to_sample_count
 from pca_xp._estimator.arguments import (
     center_padding,
     is_batch_iterable,
@@ -30,7 +30,7 @@ from pca_xp._estimator.rows import RowMapper, is_mapped_row, validate_output
 from pca_xp._fit.state import FitState
 from pca_xp._model.model import Model
 from pca_xp._model.transforms import apply_transform, transform_small_input
-from pca_xp._storage.files import write_model_file
+from pca_xp._storage.files import PathLike, write_model_file
 
 
 @wrap_public_members
@@ -76,7 +76,7 @@ class LinearReduction(Estimator):
             if sample_weight is not None:
                 raise ValueError("Moments cannot be reweighted. Pass sample_weight to moments().")
             self.fit_state_ = self._fit_moments(X)
-        elif self._is_stream(X):
+        elif is_batch_iterable(X, is_batched=vars(self).get("batched")):
             if sample_weight is not None:
                 raise ValueError(
                     "sample_weight describes one array, but X is an iterable of batches. Pass one "
@@ -106,7 +106,7 @@ class LinearReduction(Estimator):
         """
         if isinstance(X, Moments):
             raise ValueError("Moments contain no rows. Call fit, then transform the data.")
-        if self._is_stream(X):
+        if is_batch_iterable(X, is_batched=vars(self).get("batched")):
             raise ValueError(
                 "fit_transform would have to read the batches twice. Call fit, and then transform "
                 "each batch."
@@ -198,8 +198,7 @@ class LinearReduction(Estimator):
     @property
     def n_samples_(self) -> Any:
         """The row count or the weight sum; a NumPy array if each matrix has its own weights."""
-        weight_sum = self._model.weight_sum
-        return weight_sum[..., 0].copy() if isinstance(weight_sum, np.ndarray) else weight_sum
+        return convert_to_sample_count(self._model.weight_sum)
 
     @property
     def fit_report_(self) -> FitReport:
@@ -258,13 +257,12 @@ class LinearReduction(Estimator):
         raise NotImplementedError
 
     def _get_parameters(self) -> Mapping[str, Any]:
+        """Return a mapping that has the current value of each parameter."""
         return vars(self)
 
-    def _is_stream(self, x: Any) -> bool:
-        return is_batch_iterable(x)
-
     def _extract_training_values(self, x: Any) -> tuple[Any, FeatureNames]:
-        return extract_values_and_names(x)
+        is_imputing = str(vars(self).get("missing")) == "impute"
+        return extract_values_and_names(x, allows_missing=is_imputing)
 
     def _create_state(
         self, model: Model, names: FeatureNames, results: Mapping[str, HostArray]
@@ -282,7 +280,7 @@ class LinearReduction(Estimator):
 
     @property
     def _whitening(self) -> Whitening:
-        return Whitening(True)
+        return Whitening(kind=True)
 
     @property
     def _model(self) -> Model:
@@ -295,7 +293,9 @@ class LinearReduction(Estimator):
 
     def _create_mapper(self, state: FitState | None = None) -> RowMapper:
         device = self._get_parameters()["device"]
-        return RowMapper(state or self.fit_state_, device, self._output_format)
+        return RowMapper(
+            state=state or self.fit_state_, device=device, requested_format=self._output_format
+        )
 
     def _transform_values(
         self, mapper: RowMapper, values: Any, names: FeatureNames, original: Any

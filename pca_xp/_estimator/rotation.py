@@ -1,5 +1,7 @@
 """The result of `PCA.rotate_components`."""
 
+import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,9 +10,7 @@ from pca_xp._backends.arrays import Array
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.entry import wrap_public_members
 from pca_xp._core.options import Whitening
-from pca_xp._data.dispatch import create_source, get_result_dtype
 from pca_xp._data.frames import create_feature_table, format_component_names
-from pca_xp._data.source import LocalSource, Source
 from pca_xp._estimator.rows import RowMapper
 from pca_xp._model.model import Model
 from pca_xp._model.ranges import compute_deviations, promote_variance_dtype
@@ -26,7 +26,7 @@ from pca_xp._storage.records import (
     State,
     decode_fit_state,
     encode_fit_state,
-    validate_pickle_version,
+    read_pickled_state,
 )
 
 _PREFIX = "RC"
@@ -57,12 +57,12 @@ class RotatedComponents:
         }
 
     def __setstate__(self, state: State) -> None:
-        if "version" not in state:
-            state = upgrade_rotation_state(state)
-        validate_pickle_version(state)
+        state = read_pickled_state(state, upgrade_rotation_state)
         fit_state = decode_fit_state(state["fit"])
         assert fit_state is not None
-        self._mapper = RowMapper(fit_state, state["device"], state["output"])
+        self._mapper = RowMapper(
+            state=fit_state, device=state["device"], requested_format=state["output"]
+        )
         self.method, self._matrix = state["method"], state["matrix"]
         self._relative_variances = state["relative_variances"]
 
@@ -113,7 +113,8 @@ class RotatedComponents:
             Their product with `loadings_.T` is the reconstruction of the centered and scaled
             rows.
         """
-        scores = self._mapper.map_rows(self._transform_rows, X)
+        transform = functools.partial(apply_transform, whitening=Whitening(kind=True))
+        scores = self._rotated_mapper.map_rows(transform, X)
         names = format_component_names(len(self._matrix), _PREFIX)
         return self._mapper.format_output(scores, lambda: names, X)
 
@@ -128,23 +129,11 @@ class RotatedComponents:
 
     def _upload_array(self, values: HostArray, dtype: Any = None) -> Array:
         backend = self._model.backend
-        with backend.select_device():
+        with backend.enforce_full_precision():
             return backend.from_host(values.copy(), self._model.dtype if dtype is None else dtype)
 
-    def _transform_rows(self, model: Model, source: Source) -> Array:
-        weights, dtype = np.linalg.inv(self._matrix).T, get_result_dtype(source)
-
-        def rotate_scores(chunk: LocalSource) -> Array:
-            backend, product_dtype = (
-                chunk.backend,
-                chunk.backend.linalg.get_product_dtype(chunk.dtype),
-            )
-            matrix = backend.from_host(weights, product_dtype)
-            return chunk.map_blocks(
-                lambda rows: backend.cast(backend.cast(rows, product_dtype) @ matrix, dtype),
-                len(weights),
-                len(weights),
-            )
-
-        whitened = create_source(apply_transform(model, source, Whitening(True)))
-        return whitened.map_chunks(rotate_scores, len(weights), dtype)
+    @functools.cached_property
+    def _rotated_mapper(self) -> RowMapper:
+        matrix = self._matrix
+        model = self._model.attach_mixing(unmixing=np.linalg.inv(matrix).T, mixing=matrix.T)
+        return self._mapper._replace(state=replace(self._mapper.state, model=model))

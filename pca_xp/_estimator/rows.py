@@ -16,9 +16,8 @@ from pca_xp._data.dispatch import create_source
 from pca_xp._data.frames import FeatureNames, create_dataframe, extract_values_and_names
 from pca_xp._data.source import Source
 from pca_xp._data.stored import create_row_source
-from pca_xp._estimator.arguments import select_backend
+from pca_xp._data.transferred import apply_into_array, apply_on_device, select_backend
 from pca_xp._fit.state import FitState
-from pca_xp._model.blockwise import apply_into_array, apply_on_device
 from pca_xp._model.incomplete import fill_missing
 from pca_xp._model.model import Model
 from pca_xp._model.transforms import MAX_SMALL_INPUT_ELEMENTS

@@ -34,6 +34,7 @@ def create_summary(model: Model) -> Summary:
             "summary describes one PCA, but this fit is batched. "
             "Read explained_variance_ratio_ instead."
         )
-    with model.backend.select_device():
+    with model.backend.enforce_full_precision():
         rows = model.backend.read_arrays(model.standard_deviations, model.variance_ratios)
-    return Summary(*(row[0].astype(np.float64) for row in rows))
+    deviations, ratios = (row[0].astype(np.float64) for row in rows)
+    return Summary(standard_deviation=deviations, share=ratios)

@@ -1,24 +1,18 @@
 """The truncated singular value decomposition: an uncentered fit, and its left singular vectors."""
 
-import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pca_xp._backends.arrays import AffineTransform, Array, DType
-from pca_xp._backends.base import Backend
+from pca_xp._backends.arrays import Array
 from pca_xp._core.entry import entry_point
 from pca_xp._core.errors import NonFiniteError
 from pca_xp._core.options import validate_integer
-from pca_xp._data.dispatch import create_source, is_dask_array, prepare_for_fit
+from pca_xp._data.dispatch import create_source, create_training_source, is_dask_array
 from pca_xp._data.frames import extract_values_and_names
-from pca_xp._data.source import Source, TransformVariants
 from pca_xp._estimator.arguments import is_batch_iterable
 from pca_xp._estimator.pca import PCA
 from pca_xp._estimator.rows import RowMapper
-from pca_xp._model.model import Model
-
-# Where every σ exceeds this multiple of floor·σ₁, the vectors Av/σ are nearly orthonormal.
-_MIN_CHOLESKY_FLOOR_MULTIPLE = 200
+from pca_xp._model.transforms import compute_left_vectors, multiply_components
 
 
 class SVDResult(NamedTuple):
@@ -86,8 +80,8 @@ def svd(A: Any, k: int, *, device: Any = None) -> SVDResult:
             "Concatenate or stack the matrices, or call PCA(k, center=False).fit(A) for S and Vh."
         )
     values, _ = extract_values_and_names(A)
-    source = prepare_for_fit(create_source(values))
-    *batch_shape, _, column_count = source.known_shape
+    *batch_shape, _, column_count = create_source(values).known_shape
+    source = create_training_source(values, is_batched=bool(batch_shape))
     if k > min(row_count := source.traits.row_count, column_count):
         raise ValueError(
             f"k={k} exceeds the size of A, which has {row_count} rows and {column_count} columns. "
@@ -105,49 +99,9 @@ def svd(A: Any, k: int, *, device: Any = None) -> SVDResult:
     model = state.get_model()
     if row_count == 1:
         model = replace(model, singular_values=model.singular_values / 2)
-    images = RowMapper(state, device, "default").map_source(_multiply_components, source)
-    with model.backend.enforce_full_precision():
-        left = _compute_left_vectors(model, images.compute() if is_dask_array(images) else images)
-        return SVDResult(U=left, S=model.singular_values[..., 0, :], Vh=model.components)
-
-
-def _multiply_components(model: Model, source: Source) -> Array:
-    """Return AV in the dtype of the fit, where `transform` would round it to that of `source`."""
-    bits = model.backend.get_bits(model.dtype)
-    result_dtype = source.backend.get_float_dtype(bits)
-
-    @functools.cache
-    def get_transform(backend: Backend, dtype: DType) -> TransformVariants:
-        dtype = backend.get_float_dtype(max(bits, backend.get_bits(dtype)))
-        matrix = backend.transfer_array(model.components, model.backend, dtype).mT
-        bias = backend.zeros((*model.batch_shape, 1, model.component_count), dtype)
-        transform = AffineTransform(mean=None, matrix=matrix, second_factor=None, bias=bias)
-        return TransformVariants(portable=transform, split=None)
-
-    return source.map_chunks(
-        lambda chunk: chunk.apply_affine_transform(get_transform, result_dtype),
-        model.component_count,
-        result_dtype,
+    images = RowMapper(state, device, requested_format="default").map_source(
+        multiply_components, source
     )
-
-
-def _compute_left_vectors(model: Model, images: Array) -> Array:
-    """Return the columns Av/σ, each orthonormalized against the earlier ones."""
-    backend, xp, is_significant = model.backend, model.backend.xp, model.is_significant
-    largest = model.singular_values[..., :1]
-    divisors = xp.where(is_significant, model.singular_values, xp.where(largest > 0, largest, 1.0))
-    columns = images / divisors
-    constants, values = backend.detach(columns), model.host_vectors.singular_values
-    if (values[..., -1] > _MIN_CHOLESKY_FLOOR_MULTIPLE * model.floor * values[..., 0]).all():
-        identity = backend.eye(model.component_count, model.dtype)
-        gram_matrix = backend.linalg.compute_gram_matrix(constants)
-        left = backend.linalg.matmul(
-            constants, backend.linalg.solve_cholesky_factor(gram_matrix, identity).mT
-        )
-    else:  # Householder QR also completes the basis beyond the rank
-        basis, factor = backend.linalg.call_linalg("qr", constants)
-        left = xp.where(backend.linalg.get_diagonal(factor)[..., None, :] < 0, -basis, basis)
-    if not backend.requires_gradient(columns):
-        return left
-    # Orthonormalizing only corrects rounding errors, so the derivative is that of Av/σ.
-    return left + xp.where(is_significant, columns - constants, 0.0)
+    with model.backend.enforce_full_precision():
+        left = compute_left_vectors(model, images.compute() if is_dask_array(images) else images)
+        return SVDResult(U=left, S=model.singular_values[..., 0, :], Vh=model.components)

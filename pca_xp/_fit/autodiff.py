@@ -15,7 +15,7 @@ from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.dense import DenseSource
 from pca_xp._model.model import Model, compute_significance_mask
-from pca_xp._solvers.shifted import solve_shifted_systems
+from pca_xp._solvers.lanczos import solve_shifted_systems
 
 # Of the last singular value to the first. Below it, the backward pass multiplies in float64.
 _MIN_FLOAT32_RATIO = 0.03
@@ -51,7 +51,7 @@ def attach_gradients(model: Model, source: DenseSource, *, is_centered: bool) ->
 def _compute_input_gradient(
     model: Model,
     sqrt_weights: Array | None,
-    weight_sum: float | HostArray,
+    weight_sum: HostArray,
     is_centered: bool,
     x: Array,
     gradients: _Gradients,
@@ -60,16 +60,14 @@ def _compute_input_gradient(
     backend, xp, dtype = model.backend, model.backend.xp, _select_dtype(model)
     first_values = model.host_vectors.singular_values[..., None, :1]
     scale_factors = np.where(first_values > 0, first_values, 1.0)  # the data are divided by these
-    converted, scale_factor = (
-        model.convert_arrays(backend, dtype),
-        backend.from_host(scale_factors, dtype),
-    )
+    converted = model.convert_arrays(backend, dtype)
+    scale_factor = backend.from_host(scale_factors, dtype)
     data = preprocess(backend, Block(x, sqrt_weights), converted.preprocessing)
     data /= scale_factor
     gradients = {name: backend.cast(g, backend.accumulation_dtype) for name, g in gradients.items()}
     gradient = _compute_data_gradient(model, data, scale_factors, gradients)
 
-    weight_sums = backend.from_host(np.reshape(weight_sum, (*np.shape(weight_sum), 1)), dtype)
+    weight_sums = backend.upload_scalars(weight_sum, dtype)
     roots = 1.0 if sqrt_weights is None else backend.cast(sqrt_weights, dtype)
     if (scale := converted.scale) is not None:
         log_scale_gradient = -xp.sum(gradient * data, axis=-2, keepdims=True)

@@ -7,6 +7,7 @@ deviations, whose noise variance is 1. It is stored and applied as one.
 """
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +16,12 @@ from pca_xp._backends.arrays import Array
 from pca_xp._backends.base import Backend
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.dtype_limits import HostArray, split_mean
-from pca_xp._core.errors import SolverError
+from pca_xp._core.errors import InvalidStateError, SolverError
 from pca_xp._core.report import FitReport, SolverAttempt
 from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.frames import FeatureNames, format_names
 from pca_xp._data.statistics import SufficientStatistics
 from pca_xp._data.validation import validate_memory, validate_row_count
-from pca_xp._fit.factor_tests import compute_test_inputs, count_degrees_of_freedom, is_singular
 from pca_xp._model import rotation
 from pca_xp._model.model import HostVectors, Model
 from pca_xp._model.ranges import find_range_error
@@ -38,6 +38,7 @@ _MAX_NOISE_EIGENVALUE = 1.25  # a larger θ beyond the first k may be a further 
 _RANDOM_START_COUNT = 2
 _FIXED_POINT_STEP_COUNT = 30
 _MATRIX_COUNT = 10  # of d × d at once, with the workspace of a decomposition
+_MIN_RELATIVE_EIGENVALUE = 1e-13
 
 
 class _Solution(NamedTuple):
@@ -163,7 +164,7 @@ def fit_factors(
     """Return the model, and the results that it lacks. `method` is the rotation."""
     size, row_count = statistics.feature_count, float(statistics.weight_sum)
     labels = np.array(names or range(size), dtype=object)
-    validate_row_count(statistics.row_count, row_count)
+    validate_row_count(statistics.row_count, statistics.weight_sum)
     if statistics.is_constant.any():
         raise ValueError(
             f"These columns are constant: {format_names(list(labels[statistics.is_constant]))}. A "
@@ -270,7 +271,7 @@ def _create_model(
     report: FitReport,
 ) -> Model:
     """Return the probabilistic PCA, in float64 if float32 cannot represent it."""
-    backend, row_count = statistics.backend, statistics.sample_count
+    backend, row_count = statistics.backend, statistics.weight_sum
     mean_high, mean_low = split_mean(statistics.mean_high, statistics.mean_low, statistics.bits)
     vectors = HostVectors(
         mean_high=mean_high,
@@ -285,3 +286,77 @@ def _create_model(
         raise error
     with backend.enforce_full_precision():
         return model.convert_arrays(backend, dtype)
+
+
+class ChiSquareTest(NamedTuple):
+    """The result of a test whose statistic has a χ² distribution under its null hypothesis.
+
+    Attributes
+    ----------
+    statistic : float
+        The test statistic.
+    degrees_of_freedom : int
+        Those of the χ² distribution.
+    p_value : float
+        The probability of a larger statistic under the null hypothesis.
+    """
+
+    statistic: float
+    degrees_of_freedom: int
+    p_value: float
+
+
+def count_degrees_of_freedom(feature_count: int, factor_count: int) -> int:
+    """Return by how many the entries of a covariance outnumber the model's free parameters."""
+    return ((feature_count - factor_count) ** 2 - feature_count - factor_count) // 2
+
+
+def is_singular(eigenvalues: HostArray) -> bool:
+    return eigenvalues[-1] <= _MIN_RELATIVE_EIGENVALUE * eigenvalues[0]
+
+
+def compute_test_inputs(
+    eigenvalues: HostArray, eigenvectors: HostArray, objective: float
+) -> dict[str, HostArray]:
+    """Return the stored results for this correlation matrix; empty arrays if it is singular.
+
+    "discrepancies" are −2/n times the log-likelihood ratios of the fit and of a model without
+    factors. "kmo" is the measure of Kaiser and Rice 1974 for each feature, and then for all.
+    """
+    if is_singular(eigenvalues):
+        return {"discrepancies": np.empty(0), "kmo": np.empty(0)}
+    sums = []
+    for power in 1, -1:  # the correlations, and the partial correlations
+        matrix = (eigenvectors.T * eigenvalues**power) @ eigenvectors
+        squares = matrix**2 / np.outer(matrix.diagonal(), matrix.diagonal())
+        # For uncorrelated features, this term gives the limit of the measure, which is 1/2.
+        np.fill_diagonal(squares, 1e-28)
+        sums.append(np.append(squares.sum(axis=0), squares.sum()))
+    discrepancies = np.array([objective - len(eigenvalues), 0]) - np.log(eigenvalues).sum()
+    return {"discrepancies": discrepancies.clip(0), "kmo": sums[0] / sum(sums)}
+
+
+def get_test_input(results: Mapping[str, HostArray], key: str) -> HostArray:
+    if not len(results[key]):
+        raise InvalidStateError(
+            "The covariance is singular, so the tests and the Kaiser–Meyer–Olkin measure are "
+            "undefined. Fit more rows than columns, and drop columns that others determine."
+        )
+    return results[key]
+
+
+def compute_likelihood_ratio_test(
+    discrepancy: float, row_count: float, feature_count: int, factor_count: int
+) -> ChiSquareTest:
+    """Use the correction of Bartlett 1950. With no factor, this is his test of sphericity."""
+    from scipy.special import chdtrc
+
+    if (degrees := count_degrees_of_freedom(feature_count, factor_count)) < 1:
+        raise InvalidStateError(
+            f"n_components={factor_count} leaves no degree of freedom for a test of "
+            f"{feature_count} features. Fit fewer components or more features."
+        )
+    multiplier = row_count - 1 - (2 * feature_count + 5) / 6 - 2 * factor_count / 3
+    statistic = float(max(multiplier, 0) * discrepancy)
+    p_value = float(chdtrc(degrees, statistic))
+    return ChiSquareTest(statistic=statistic, degrees_of_freedom=degrees, p_value=p_value)

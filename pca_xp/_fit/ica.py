@@ -19,8 +19,7 @@ from pca_xp._core.report import SolverAttempt
 from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.dense import DenseSource
 from pca_xp._data.dispatch import is_dask_array
-from pca_xp._data.partition import Partition, add_in_place
-from pca_xp._data.source import Source
+from pca_xp._data.source import Partition, Source, add_in_place
 from pca_xp._data.validation import validate_weights
 from pca_xp._fit.pipeline import fit_source
 from pca_xp._model.model import Model, compute_significance_mask, normalize_signs
@@ -103,7 +102,7 @@ def truncate_to_rank(model: Model, options: Options) -> Model:
 
 
 def compute_whitened_scores(model: Model, source: Source) -> DenseSource:
-    scores = apply_transform(model, source, Whitening(True))
+    scores = apply_transform(model, source, Whitening(kind=True))
     return DenseSource(scores.compute() if is_dask_array(scores) else scores, source.backend)
 
 
@@ -111,11 +110,9 @@ def unmix_scores(
     model: Model, parts: Sequence[DenseSource], options: Options, ica: IcaOptions
 ) -> Model:
     """Return `model` with the rotation that makes `parts`, its whitened scores, independent."""
-    backend, size, generator = (
-        parts[0].backend,
-        model.component_count,
-        np.random.default_rng(options.seed),
-    )
+    backend = parts[0].backend
+    size = model.component_count
+    generator = np.random.default_rng(options.seed)
     rotation, attempts = _orthogonalize(generator.standard_normal((size, size))), []
     stages = [("fastica", parts, ica.max_iterations)]
     # Most iterations only approach the solution, for which a sample of the rows suffices.

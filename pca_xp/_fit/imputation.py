@@ -19,8 +19,7 @@ from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.options import Options
 from pca_xp._core.report import SolverAttempt
 from pca_xp._data.dense import DenseSource
-from pca_xp._data.partition import Partition, add_in_place
-from pca_xp._data.source import LocalSource, Source
+from pca_xp._data.source import LocalSource, Partition, Source, add_in_place
 from pca_xp._data.standardization import upload_preprocessing
 from pca_xp._data.validation import validate_memory
 from pca_xp._fit.parallel_analysis import fit_with_parallel_analysis
@@ -102,7 +101,7 @@ def _validate_source(source: Source, options: Options) -> LocalSource:
 
     if not isinstance(source, LocalSource):
         raise create_error("Dask, Zarr and sharded arrays", "Load X into one array")
-    if source.traits.is_sparse:
+    if source.is_sparse:
         raise create_error("sparse matrices", "Pass a dense array")
     if len(source.shape) > 2:
         raise create_error("batched=True", "Fit each matrix separately")
@@ -153,7 +152,7 @@ def _compute_observed_means(source: LocalSource) -> HostArray:
             weights = weights * block.sqrt_weights**2
             is_observed = weights > 0
         # Divided first, so that the sum cannot overflow.
-        terms = xp.where(is_observed, values, 0.0) * (weights / source.weight_sum)
+        terms = xp.where(is_observed, values, 0.0) * (weights / float(source.weight_sum))
         minima = xp.min(xp.where(is_observed, values, np.inf), axis=0)
         maxima = xp.max(xp.where(is_observed, values, -np.inf), axis=0)
         vectors = backend.read_arrays(
@@ -256,11 +255,14 @@ class _Iteration:
         self._source, self._start, self._count, self._is_centered = source, start, count, center
         backend, vectors = source.backend, start.host_vectors
         # Each block has several temporary arrays, which must stay in cache together.
-        self.partition = Partition(False, 256, None, backend.cost_model.block_bytes // 2)
+        self.partition = Partition(
+            min_block_length=256,
+            block_bytes=backend.cost_model.block_bytes // 2,
+        )
         self.pass_count, self.row_tolerance = 0, _ROW_TOLERANCE_FACTOR
         self._row_solutions: dict[int, RowSolutions] = {}  # by the first row of each block
         largest, size = vectors.singular_values[0] or 1.0, start.feature_count
-        self._degrees_of_freedom = start.weight_sum - 1
+        self._degrees_of_freedom = float(start.weight_sum) - 1
         self._unit = largest / math.sqrt(self._degrees_of_freedom)
         self._units = self._unit * (np.ones(size) if vectors.scale is None else vectors.scale)
         # Rounding must not make a constant column vary, because standardizing would magnify it.
@@ -271,7 +273,11 @@ class _Iteration:
         values = np.append(vectors.singular_values, vectors.discarded_norm) / largest
         basis = backend.to_host(start.components).astype(np.float64)
         self.initial_estimate = _Estimate(
-            np.zeros(size), np.zeros(size), values[:count], basis, np.linalg.norm(values[count:])
+            mean=np.zeros(size),
+            log_scale=np.zeros(size),
+            singular_values=values[:count],
+            basis=basis,
+            discarded_norm=np.linalg.norm(values[count:]),
         )
 
     def upload_estimate(self, estimate: _Estimate) -> tuple[Preprocessing, RidgeModel]:
@@ -292,7 +298,7 @@ class _Iteration:
         )
         return (
             upload_preprocessing(backend, dtype, vectors.mean_high, mean_low, scale),
-            RidgeModel(loadings, penalty, self.row_tolerance),
+            RidgeModel(loadings, penalty, tolerance=self.row_tolerance),
         )
 
     def update_estimate(self, estimate: _Estimate) -> _Estimate:
@@ -300,7 +306,7 @@ class _Iteration:
         self.pass_count += 1
         moments = self._sum_completed_rows(estimate) / self._degrees_of_freedom
         (sums, squares, residual_squares), products = moments[:3], moments[3:]
-        shift = sums * self._is_centered * self._degrees_of_freedom / self._start.weight_sum
+        shift = sums * self._is_centered * self._degrees_of_freedom / float(self._start.weight_sum)
         products = products - np.outer(estimate.basis @ shift, sums)
         ratios = np.ones_like(shift)  # of each new scale to the current one
         if self._start.scale is not None:
@@ -309,12 +315,12 @@ class _Iteration:
         factor = _compute_nystrom_factor(products, estimate.basis)
         _, values, basis = np.linalg.svd(factor / ratios, full_matrices=False)
         return _Estimate(
-            estimate.mean + shift * np.exp(estimate.log_scale),
-            estimate.log_scale + np.log(ratios),
-            values[: self._count],
-            basis,
+            mean=estimate.mean + shift * np.exp(estimate.log_scale),
+            log_scale=estimate.log_scale + np.log(ratios),
+            singular_values=values[: self._count],
+            basis=basis,
             # Not the trace minus the kept variances, which cancels if one column is dominant.
-            math.sqrt(np.sum(residual_squares / ratios**2)),
+            discarded_norm=math.sqrt(np.sum(residual_squares / ratios**2)),
         )
 
     def _sum_completed_rows(self, estimate: _Estimate) -> HostArray:
@@ -384,4 +390,10 @@ class _Coordinates:
         basis = np.linalg.qr(np.concatenate([components, latest.basis[self._count :]]).T)[0].T
         # Too small a penalty would let a weak component absorb errors, and then sustain itself.
         discarded_norm = max(vector[-1] * self._discarded_unit, 0.8 * latest.discarded_norm)
-        return _Estimate(rows[0], rows[1] * self._sqrt_size, values, basis, discarded_norm)
+        return _Estimate(
+            mean=rows[0],
+            log_scale=rows[1] * self._sqrt_size,
+            singular_values=values,
+            basis=basis,
+            discarded_norm=discarded_norm,
+        )

@@ -17,8 +17,7 @@ from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import InvalidStateError, RangeError
 from pca_xp._core.options import Options
 from pca_xp._data.dispatch import attach_sample_weight
-from pca_xp._data.partition import Partition, add_in_place
-from pca_xp._data.source import LocalSource, Source
+from pca_xp._data.source import LocalSource, Partition, Source, add_in_place
 from pca_xp._fit.pipeline import fit_source
 from pca_xp._model.interpretation import compute_rounding_norm
 from pca_xp._model.model import Model, compute_significance_mask
@@ -67,7 +66,7 @@ class _Distances(NamedTuple):
     weights: HostArray
 
     def select_rows(self, is_selected: HostArray) -> "_Distances":
-        return _Distances(*(values[is_selected] for values in self))
+        return _Distances._make(values[is_selected] for values in self)
 
 
 def compute_outlier_limits(
@@ -174,7 +173,9 @@ def _compute_distances(model: Model, source: Source, unit: float) -> _Distances:
             chunk.validate_finite()
         return blocks
 
-    return _Distances(*np.concatenate(source.reduce_chunks(measure_chunk, operator.iadd), axis=1))
+    return _Distances._make(
+        np.concatenate(source.reduce_chunks(measure_chunk, operator.iadd), axis=1)
+    )
 
 
 def _cross_validate(
@@ -203,7 +204,7 @@ def _cross_validate(
         held_out_count += len(fold)
     if held_out_count < 2:
         raise ValueError("The limits for new rows require a fit of at least 3 rows. Fit more rows.")
-    return _Distances(*np.concatenate(parts, axis=1))
+    return _Distances._make(np.concatenate(parts, axis=1))
 
 
 def _predict_limit(values: HostArray, weights: HostArray, alpha: float) -> float:

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from pca_xp._backends.fast_kernels import get_kernel_failures
+from pca_xp._backends.arrays import split_range
+from pca_xp._backends.kernels import get_kernel_failures
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.dtype_limits import LIMITS
 from pca_xp._core.errors import (
@@ -20,7 +21,6 @@ from pca_xp._core.errors import (
 )
 from pca_xp._core.options import Options
 from pca_xp._core.report import FitReport, SolverAttempt
-from pca_xp._core.slicing import split_range
 from pca_xp._core.tolerance import get_tolerance
 from pca_xp._data.centered import CenteredMatrix, PassCounter
 from pca_xp._data.dense import DenseSource
@@ -28,14 +28,13 @@ from pca_xp._data.factor import FactorSource
 from pca_xp._data.first_pass import compute_statistics
 from pca_xp._data.source import LocalSource, Source
 from pca_xp._data.standardization import Standardization, compute_column_scales
-from pca_xp._data.statistics import SufficientStatistics
+from pca_xp._data.statistics import SufficientStatistics, convert_to_sample_count
 from pca_xp._data.validation import validate_row_count
 from pca_xp._fit.autodiff import attach_gradients
-from pca_xp._fit.component_count import compute_discarded_fraction
 from pca_xp._fit.planner import Strategy, create_graded_plan, create_plan
-from pca_xp._fit.postprocessing import build_model
+from pca_xp._fit.postprocessing import build_model, compute_discarded_fraction
 from pca_xp._model.model import Model, concatenate_batches
-from pca_xp._model.ranges import create_range_error
+from pca_xp._model.ranges import find_magnitude_error
 from pca_xp._solvers.graded import is_graded
 from pca_xp._solvers.problem import Abort, EigenProblem
 from pca_xp._solvers.refinement import solve_and_refine, solve_transposed
@@ -51,10 +50,9 @@ def fit_source(source: Source, options: Options) -> Model:
     """Fit data that can be read again, within the backend's `enforce_full_precision`."""
     detached = source.detach_gradients()
     if len(source.known_shape) > 2:
-        assert isinstance(detached, DenseSource)  # no other source has leading axes
-        model = _fit_batches(detached, options)
+        model = _fit_batches(detached, options)  # type: ignore[arg-type]
     else:
-        model = _run_pipeline(detached, options)
+        model = _FitRun(detached, options).compute_model()
     if detached is not source and source.backend.requires_gradient(source.array):
         return attach_gradients(model, source, is_centered=options.center)  # type: ignore[arg-type]
     return model
@@ -65,15 +63,7 @@ def fit_statistics(statistics: SufficientStatistics, options: Options) -> Model:
     validate_row_count(statistics.row_count, statistics.weight_sum)
     owner = get_backend(statistics.scatter_matrix)
     with statistics.backend.enforce_full_precision(), owner.enforce_full_precision():
-        return _run_pipeline(statistics, options)
-
-
-def _run_pipeline(data: _Data, options: Options) -> Model:
-    """Try strategies until one of them gives a model."""
-    run = _FitRun(data, options)
-    while isinstance(result := run.attempt_strategy(), Abort):
-        run.select_next_strategies(result)
-    return result
+        return _FitRun(statistics, options).compute_model()
 
 
 class _FitRun:
@@ -86,20 +76,22 @@ class _FitRun:
         self._matrix: CenteredMatrix | None = None
         self._passes = PassCounter()
 
-    def attempt_strategy(self) -> Model | Abort:
-        """Run the first strategy of the plan, and record it."""
-        strategy, self._passes.count = self._plan[0], 0
-        try:
-            result = self._solve(strategy)
-        except InsufficientPrecisionError as error:
-            result = Abort("insufficient_precision", str(error), remedy="float64_products")
-        except SolverError as error:
-            result = Abort("failed", str(error))
-        except RangeError as error:
-            result = self._convert_range_error(error)
-        if isinstance(result, Abort):
+    def compute_model(self) -> Model:
+        """Try the first strategy of the plan, until one of them gives a model."""
+        while True:
+            self._passes.count = 0
+            try:
+                result = self._solve(self._plan[0])
+            except InsufficientPrecisionError as error:
+                result = Abort("insufficient_precision", str(error), remedy="float64_products")
+            except SolverError as error:
+                result = Abort("failed", str(error))
+            except RangeError as error:
+                result = self._convert_range_error(error)
+            if not isinstance(result, Abort):
+                return result
             self._attempts.append(self._describe_attempt(result.iteration_count, result))
-        return result
+            self.select_next_strategies(result)
 
     def select_next_strategies(self, abort: Abort) -> None:
         """Replace the plan after `abort`. Raises LinAlgError if no strategy is left."""
@@ -155,7 +147,10 @@ class _FitRun:
             if create_graded_plan(data, options, strategy):
                 message = "The columns differ too much in scale for its smallest components."
                 return Abort(
-                    "insufficient_precision", message, result.iteration_count, "graded_solver"
+                    "insufficient_precision",
+                    message,
+                    result.iteration_count,
+                    remedy="graded_solver",
                 )
             values, floor = result.eigenvalues, problem.tolerance.floor
             counts = np.count_nonzero(values > floor**2 * values[..., :1], axis=-1)
@@ -189,10 +184,10 @@ class _FitRun:
 def _find_norm_error(standardization: Standardization) -> RangeError | None:
     """Return the error if the size of the columns explains why the solvers have failed."""
     norms, bits = standardization.compute_unscaled_norms(), standardization.statistics.bits
-    for norm in norms.max(), norms.min(where=norms > 0, initial=1.0):
-        if not LIMITS[bits].min_divisor < norm < LIMITS[bits].max_result:
-            return create_range_error(norm, bits)
-    return None
+    smallest, lower_limit = norms.min(where=norms > 0, initial=1.0), LIMITS[bits].min_divisor
+    return find_magnitude_error(
+        bits, largest=norms.max(), smallest=smallest, lower_limit=lower_limit
+    )
 
 
 def _create_matrix(
@@ -223,12 +218,18 @@ def _create_matrix(
 
 def _create_problem(matrix: CenteredMatrix, options: Options, strategy: Strategy) -> EigenProblem:
     statistics, n_components = matrix.standardization.statistics, options.n_components
-    count = options.get_max_component_count(statistics.row_count, statistics.feature_count)
-    if n_components == "mle" and statistics.weight_sum < statistics.feature_count:
+    row_count, feature_count = statistics.row_count, statistics.mean_high.shape[-1]
+    count = n_components if isinstance(n_components, int) else min(row_count, feature_count)
+    if count > row_count:
+        raise TooFewRowsError(
+            f"n_components={count} exceeds n_samples={row_count}. "
+            f"Pass n_components <= {row_count}, or None."
+        )
+    if n_components == "mle" and statistics.weight_sum < feature_count:
         raise TooFewRowsError(
             f"n_components='mle' requires at least as many rows as columns, but X has "
-            f"{statistics.sample_count} and {statistics.feature_count}. Pass an integer or a "
-            "variance ratio."
+            f"{convert_to_sample_count(statistics.weight_sum)} and {feature_count}. Pass an "
+            "integer or a variance ratio."
         )
     max_discarded = None
     if isinstance(n_components, float):
@@ -300,7 +301,7 @@ def _fit_batches(source: DenseSource, options: Options) -> Model:
 
     try:
         models = backend.executor.reduce_blocks(
-            lambda indices: [_run_pipeline(select_part(indices), options)],
+            lambda indices: [_FitRun(select_part(indices), options).compute_model()],
             split_range(batch_size, min(max(part_size, 1), MAX_BATCH_SIZE)),
             operator.iadd,
         )

@@ -2,20 +2,16 @@
 
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pca_xp._backends.base import Backend
 from pca_xp._backends.cost_model import CostModel
-from pca_xp._backends.fast_kernels import get_fast_kernels
-from pca_xp._backends.kernels import BlockKernels, get_portable_kernels
+from pca_xp._backends.kernels import BlockKernels, get_fast_kernels, get_portable_kernels
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.options import AUTOMATIC_SOLVERS, Options, validate_parameters
 from pca_xp._core.report import Operand
 from pca_xp._core.tolerance import get_tolerance
-from pca_xp._data.dispatch import is_row_count_known
-from pca_xp._data.partition import BY_ROWS, Partition, SourceTraits
-from pca_xp._data.source import Source
+from pca_xp._data.source import BY_ROWS, Partition, Source, SourceTraits
 from pca_xp._data.statistics import SufficientStatistics
 from pca_xp._data.validation import can_allocate, validate_memory
 from pca_xp._solvers import GRADED_SOLVER, SOLVER_NAMES, SOLVERS, get_solver
@@ -35,6 +31,9 @@ _MAX_ARPACK_DIRECT_SECONDS = 0.25
 # An iteration then takes this many times as many steps as on a decaying spectrum, by `standardize`.
 _SPARSE_STEP_FACTORS = {False: 2.0, True: 5.0}
 _SHUFFLED_PASS_COUNT = 30  # what the passes by columns over lazy data cost, in ordinary passes
+
+
+create_options = functools.partial(validate_parameters, solver_names=SOLVER_NAMES)
 
 
 class Strategy(NamedTuple):
@@ -69,13 +68,10 @@ class _Request(NamedTuple):
     cost_model: CostModel
     fast_kernels: tuple[BlockKernels, ...]
     traits: SourceTraits
-    n_components: int | float | str | None
-    svd_solver: str
+    options: Options  # without the seed
     requires_float64_products: bool
     is_stream: bool
     rounds_float32: bool  # whether the library is set to round the operands of float32 products
-    step_factor: float  # of an iteration, relative to one on a decaying spectrum
-    has_slow_decay: bool  # expected of the spectrum
 
 
 def create_plan(
@@ -113,11 +109,14 @@ def _create_request(
         validate_stream_options(options)
         backend = get_backend(data.scatter_matrix)
         traits = _create_tall_traits(data.feature_count, data.bits)
-    elif is_row_count_known(data) or not _can_skip_row_count(data, options):
-        traits = data.traits
-    else:
+    elif (
+        math.isnan(data.known_shape[-2])
+        and data.known_shape[-1] <= _MAX_UNCOUNTED_FEATURES
+        and options.svd_solver in ("auto", "covariance_eigh")
+    ):
         traits = _create_tall_traits(data.known_shape[-1], backend.get_bits(data.dtype))
-    options.validate_feature_count(traits.feature_count)
+    else:
+        traits = data.traits
     if options.requires_float64_result:
         traits = traits._replace(bits=64)
     return _Request(
@@ -125,15 +124,11 @@ def _create_request(
         cost_model=backend.cost_model,
         fast_kernels=get_fast_kernels(backend),
         traits=traits,
-        n_components=options.n_components,
-        svd_solver=options.svd_solver,
+        options=options._replace(seed=0) if options.seed else options,
         requires_float64_products=requires_float64_products or is_stream,
         is_stream=is_stream,
         rounds_float32=traits.bits == 32
         and backend.linalg.get_product_dtype(backend.float32) != backend.float32,
-        step_factor=_SPARSE_STEP_FACTORS[options.standardize] if traits.is_sparse else 1.0,
-        # A dense matrix that is not centered is typically one of weights, not of samples.
-        has_slow_decay=not (options.center or traits.is_sparse),
     )
 
 
@@ -167,11 +162,6 @@ def select_gram_kernels(
     return min(accurate, key=lambda kernels: kernels.estimate_gram_seconds(length, size, 1))
 
 
-def _can_skip_row_count(source: Source, options: Options) -> bool:
-    is_narrow = source.known_shape[-1] <= _MAX_UNCOUNTED_FEATURES
-    return is_narrow and options.svd_solver in ("auto", "covariance_eigh")
-
-
 def _create_tall_traits(feature_count: int, bits: int) -> SourceTraits:
     """Describe data that are read once, and whose row count does not affect the plan."""
     row_count = 1000 * feature_count
@@ -189,6 +179,7 @@ def _create_tall_traits(feature_count: int, bits: int) -> SourceTraits:
 @functools.lru_cache(maxsize=256)  # so that a small fit has a constant plan
 def _rank_strategies(request: _Request) -> Plan:
     traits, backend = request.traits, request.backend
+    request.options.validate_feature_count(traits.feature_count)
     smaller_operand: Operand = "covariance" if traits.row_count >= traits.feature_count else "gram"
     candidates = [
         _create_strategy(request, solver, operand)
@@ -204,7 +195,7 @@ def _rank_strategies(request: _Request) -> Plan:
         for s in candidates
         if s.solver.is_iterative
     ]
-    is_ratio = isinstance(request.n_components, float)
+    is_ratio = isinstance(request.options.n_components, float)
 
     def compute_rank(strategy: Strategy) -> float:
         factor = 1 / _RATIO_BUDGET_FRACTION if is_ratio else 1
@@ -221,15 +212,17 @@ def _rank_strategies(request: _Request) -> Plan:
     ]
     plan += feasible
     first = plan[0] if plan else direct[0]
-    if request.svd_solver == "arpack" and direct_seconds < _MAX_ARPACK_DIRECT_SECONDS:
+    if request.options.svd_solver == "arpack" and direct_seconds < _MAX_ARPACK_DIRECT_SECONDS:
         first = feasible[0]  # ARPACK's vectors are accurate to rounding, beyond the guarantee
-    elif request.svd_solver not in AUTOMATIC_SOLVERS:
+    elif request.options.svd_solver not in AUTOMATIC_SOLVERS:
         first = _create_requested_strategy(request, iterative, direct[0])
         plan = [s for s in plan if s.operand != "data" or not s.solver.is_iterative]
     subject = (
         f"Solving {traits.row_count:,} × {traits.feature_count:,} data with {first.solver.name!r}"
     )
-    remedy = "Decrease n_components" + ("." if request.svd_solver == "auto" else ", or use 'auto'.")
+    remedy = "Decrease n_components" + (
+        "." if request.options.svd_solver == "auto" else ", or use 'auto'."
+    )
     validate_memory(backend, first.byte_count, subject, remedy)
     if not _is_feasible(request, first):
         raise MemoryError(
@@ -242,7 +235,7 @@ def _rank_strategies(request: _Request) -> Plan:
 def _create_requested_strategy(
     request: _Request, iterative: list[Strategy], direct: Strategy
 ) -> Strategy:
-    solver = get_solver(request.svd_solver)
+    solver = get_solver(request.options.svd_solver)
     if not solver.is_iterative:
         operand = direct.operand if direct.operand in solver.operands else solver.operands[0]
         return _create_strategy(request, solver, operand)
@@ -259,7 +252,7 @@ def _compute_budget(
     request: _Request, strategy: Strategy, candidates: list[Strategy], direct: Strategy
 ) -> float:
     """Return the estimated time after which an iteration falls back to the `direct` solver."""
-    traits, is_ratio = request.traits, isinstance(request.n_components, float)
+    traits, is_ratio = request.traits, isinstance(request.options.n_components, float)
     if not _is_feasible(request, direct):
         return math.inf
     if strategy.operand != "data":
@@ -274,11 +267,15 @@ def _compute_budget(
 
 
 def _create_problem(request: _Request) -> EigenProblem:
-    traits, n_components = request.traits, request.n_components
+    traits, n_components = request.traits, request.options.n_components
     count = max(min(traits.row_count, traits.feature_count), 1)
     count = min(count, n_components) if isinstance(n_components, int) else count
     max_discarded = 1.0 if isinstance(n_components, float) else None
-    return EigenProblem(get_tolerance(traits.bits), count, max_discarded)
+    return EigenProblem(
+        tolerance=get_tolerance(traits.bits),
+        component_count=count,
+        max_discarded_sum_of_squares=max_discarded,
+    )
 
 
 def _create_strategy(request: _Request, solver: Solver, operand: Operand) -> Strategy:
@@ -314,8 +311,11 @@ def _create_strategy(request: _Request, solver: Solver, operand: Operand) -> Str
     element_count += 0 if operand == "data" else size**2
     byte_count = element_count * operator.bits / 8
     byte_count += model.batched_eigh_workspace_bytes if traits.batch_size > 1 else 0
-    factor = request.step_factor if solver.is_iterative else 1
-    factor *= solver.slow_decay_factor if request.has_slow_decay else 1
+    factor = 1.0
+    if traits.is_sparse and solver.is_iterative:
+        factor = _SPARSE_STEP_FACTORS[request.options.standardize]
+    elif not request.options.center:  # such a dense matrix typically holds weights, not samples
+        factor = solver.slow_decay_factor
     return Strategy(
         solver=solver,
         operand=operand,
@@ -344,15 +344,17 @@ def _select_kernels(
     if operand == "data" and not solver.is_iterative:
         return portable  # such a solver forms no Gram product
     # The smallest singular values of a nearly square matrix are always tiny.
-    is_ill_conditioned = request.n_components in (None, "mle") and length < 3 * size
-    is_small = traits.is_small and request.svd_solver == "auto"
+    is_ill_conditioned = request.options.n_components in (None, "mle") and length < 3 * size
+    is_small = traits.is_small and request.options.svd_solver == "auto"
     if is_ill_conditioned or (operand == "covariance" and (is_small or traits.is_lazy)):
         return float64_kernels
     if not traits.is_plain or traits.batch_size > 1 or not request.fast_kernels:
         return portable
     candidates = [portable, float64_kernels, *request.fast_kernels]
     if operand != "data":
-        count = problem.component_count // (2 if isinstance(request.n_components, float) else 1)
+        count = problem.component_count // (
+            2 if isinstance(request.options.n_components, float) else 1
+        )
         return select_gram_kernels(candidates, length, size, max(count, 1))
     if request.rounds_float32 and not solver.has_float64_vectors:
         return float64_kernels
@@ -372,7 +374,3 @@ def _filter_accurate(
         for kernels in candidates
         if kernels.get_error_bound(is_formed=is_formed).per_eigenvalue <= tolerance
     ]
-
-
-def create_options(parameters: Mapping[str, Any]) -> Options:
-    return validate_parameters(parameters, SOLVER_NAMES)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pca_xp._backends.base import Backend
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import InvalidStateError
 from pca_xp._core.options import Options
@@ -83,9 +82,9 @@ def add_batch(
     options: Options | None,
     feature_names: FeatureNames = None,
     sample_weight: object = None,
-    backend: Backend | None = None,
+    device: Any = None,
 ) -> FitState:
-    """Return the state of a stream after one more batch, which `backend` computes if it is given.
+    """Return the state of a stream after one more batch, which is computed on `device`.
 
     For `options`, see the accumulator.
     """
@@ -98,11 +97,9 @@ def add_batch(
     if options is not None:
         validate_stream_options(options)
         options.validate_feature_count(feature_count)
-    if backend is not None and backend is not source.backend:
-        accumulator = replace(
-            accumulator, result_backend=accumulator.result_backend or source.backend
-        )
-        source = transfer_source(source.detach_gradients(), backend)
+    origin, source = source.backend, transfer_source(source.detach_gradients(), device)
+    if source.backend is not origin:
+        accumulator = replace(accumulator, result_backend=accumulator.result_backend or origin)
     with source.backend.enforce_full_precision():
         accumulator = accumulator.add_batch(attach_sample_weight(source, sample_weight), options)
     is_weighted = sample_weight is not None or (state is not None and state.is_weighted)
@@ -114,27 +111,24 @@ def add_batch(
     )
 
 
-def fit_on_backend(
+def fit_on_device(
     source: Source,
     sample_weight: Any,
     options: Options,
-    backend: Backend,
-    fit: Callable[[Source, Options], Model] | None = None,
+    device: Any,
+    fit: Callable[[Source, Options], Model] = fit_source,
 ) -> Model:
-    """Fit `source` on `backend`, by default as a PCA. The model is on the backend of `source`."""
+    """Run `fit`, or one of the fits that repeat it. The model is on the backend of `source`."""
     origin = source.backend
-    source = source if backend is origin else transfer_source(source, backend)
+    source = source if device is None else transfer_source(source, device)
     with source.backend.enforce_full_precision():
-        model = (fit or dispatch_fit)(attach_sample_weight(source, sample_weight), options)
+        source = source if sample_weight is None else attach_sample_weight(source, sample_weight)
+        fit = fit_with_parallel_analysis if options.n_components == "parallel" else fit
+        if options.missing == "impute" and (error := source.find_nonfinite_value()):
+            fit = fit_incomplete_data if error.is_nan else fit
+        model = fit(source, options)
     if source.backend is origin:
         return model
+    dtype = origin.get_float_dtype(source.backend.get_bits(model.dtype))
     with origin.enforce_full_precision():
-        return model.convert_arrays(origin, origin.get_float_dtype(backend.get_bits(model.dtype)))
-
-
-def dispatch_fit(source: Source, options: Options) -> Model:
-    """Run the pipeline once, or one of the fits that repeat it."""
-    if options.missing == "impute" and (error := source.find_nonfinite_value()) and error.is_nan:
-        return fit_incomplete_data(source, options)
-    fit = fit_with_parallel_analysis if options.n_components == "parallel" else fit_source
-    return fit(source, options)
+        return model.convert_arrays(origin, dtype)

@@ -14,8 +14,7 @@ import numpy as np
 
 from pca_xp._backends.arrays import Array
 from pca_xp._backends.base import Backend
-from pca_xp._backends.fast_kernels import get_fast_kernels
-from pca_xp._backends.kernels import BlockKernels, get_portable_kernels
+from pca_xp._backends.kernels import BlockKernels, get_fast_kernels, get_portable_kernels
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.dtype_limits import LIMITS, split_mean
 from pca_xp._core.errors import SolverError
@@ -33,7 +32,7 @@ from pca_xp._data.validation import validate_memory
 from pca_xp._fit.pipeline import fit_statistics
 from pca_xp._fit.planner import select_gram_kernels
 from pca_xp._model.model import Model
-from pca_xp._model.ranges import create_range_error
+from pca_xp._model.ranges import find_magnitude_error
 from pca_xp._solvers.operators import FormedOperator
 from pca_xp._solvers.subspace_iteration import estimate_eigenvalue_lower_bounds
 
@@ -120,15 +119,13 @@ def _select_kernels(
     if not (isinstance(source, LocalSource) and source.traits.is_dense and source.traits.is_plain):
         return None
     backend, traits = source.backend, source.traits
-    row_count = min(source.positive_weight_row_count, source.weight_sum)
+    row_count = min(source.positive_weight_row_count, float(source.weight_sum))
     if traits.bits != 32 or row_count <= 2 * component_count or not backend.supports_float64:
         return None
     float64_kernels = get_portable_kernels(backend, backend.accumulation_dtype)
     portable = get_portable_kernels(backend, backend.linalg.get_product_dtype(backend.float32))
-    shape, candidates = (
-        (traits.row_count, traits.feature_count),
-        [float64_kernels, *get_fast_kernels(backend)],
-    )
+    shape = (traits.row_count, traits.feature_count)
+    candidates = [float64_kernels, *get_fast_kernels(backend)]
     length = earlier_row_count + traits.row_count
     if (
         float64_kernels.estimate_gram_seconds(length, traits.feature_count, 1)
@@ -162,7 +159,9 @@ def _check_budget(
     backend = get_backend(total.scatter_matrix)
     standardization = Standardization(total, center=True, column_scales=None)
     kernels = get_portable_kernels(backend, backend.accumulation_dtype)
-    operator = FormedOperator(CenteredMatrix(None, standardization, kernels))
+    operator = FormedOperator(
+        CenteredMatrix(source=None, standardization=standardization, kernels=kernels)
+    )
     # The next eigenvalue, too, so that the noise variance is accurate.
     bounds = estimate_eigenvalue_lower_bounds(operator, min(count + 1, total.feature_count))
     if standardization.scale_factor is not None:
@@ -215,7 +214,7 @@ class StatisticsAccumulator:
         if options is not None:
             budget = revalidate_budget(self.statistics, budget, options)
         updated = replace(self, options=options, error_budget=budget)
-        if not (isinstance(source, DenseSource) and self._can_buffer(source)):
+        if not (isinstance(source, LocalSource) and self._can_buffer(source)):
             return updated.flush_buffer().merge_rows(source)
         weights = None if source.weights is None else backend.copy(source.weights)
         batches = *self.buffered_batches, Minibatch(backend.copy(source.array), weights)
@@ -281,10 +280,10 @@ class StatisticsAccumulator:
         _validate_range(total, self.options)
         return replace(self, statistics=total, error_budget=budget)
 
-    def _can_buffer(self, source: DenseSource) -> bool:
+    def _can_buffer(self, source: LocalSource) -> bool:
         backend = source.backend
         is_large = 2 * source.byte_count > backend.cost_model.stream_buffer_bytes
-        if is_large or not source.positive_weight_row_count:
+        if is_large or source.array is None or not source.positive_weight_row_count:
             return False
         if self.buffered_batches:
             last = self.buffered_batches[-1].values
@@ -308,8 +307,8 @@ def _validate_range(statistics: SufficientStatistics, options: Options | None) -
         norms = np.hypot(norms, statistics.mean_high * statistics.weight_sum**0.5)
     if options is not None and options.standardize:
         norms = norms / statistics.weight_sum**0.5 * 2
-    if not (bound := float(norms.max()) * len(norms) ** 0.5) < LIMITS[bits].max_result:
-        raise create_range_error(bound, bits)
+    if error := find_magnitude_error(bits, largest=float(norms.max()) * len(norms) ** 0.5):
+        raise error
 
 
 def _get_weights(backend: Backend, batch: Minibatch) -> Array:

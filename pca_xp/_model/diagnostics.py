@@ -227,7 +227,7 @@ def compute_mean_score(scores: Array, *, is_batched: bool = False) -> Any:
     if is_dask_array(scores):
         return float(scores.mean(dtype=np.float64).compute())
     backend = get_backend(scores)
-    with backend.select_device():
+    with backend.enforce_full_precision():
         precise = backend.cast(scores, backend.accumulation_dtype)
         if is_batched:
             return backend.cast(backend.xp.mean(precise, axis=-1), scores.dtype)

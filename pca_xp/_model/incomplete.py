@@ -13,11 +13,10 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pca_xp._backends.arrays import Array, Block, DType, Preprocessing, preprocess
+from pca_xp._backends.arrays import Array, Block, DType, Preprocessing, preprocess, split_range
 from pca_xp._backends.base import Backend
-from pca_xp._core.slicing import split_range
 from pca_xp._core.tolerance import get_tolerance
-from pca_xp._data.dispatch import create_source, is_row_count_known
+from pca_xp._data.dispatch import create_source
 from pca_xp._data.source import LocalSource, Source
 from pca_xp._data.validation import validate_weights
 from pca_xp._model.model import Model
@@ -59,7 +58,7 @@ def create_ridge_model(
     `fit` gives only the weight sum and the precision. For wide data, missMDA's penalty is d/(n − 1)
     times the variance of the noise, which stabilizes a fit but would shrink the scores of a row.
     """
-    (k, d), n = components.shape, fit.weight_sum
+    (k, d), n = components.shape, float(fit.weight_sum)
     floor = fit.floor if fit.significance_mask is None else get_tolerance(64).floor
     unit = xp.where(singular_values[:, :1] > 0, singular_values[:, :1], 1.0)
     squares, discarded = (singular_values / unit) ** 2, (discarded_norm / unit) ** 2
@@ -137,15 +136,10 @@ def exclude_empty_rows(source: Source, sample_weight: Any) -> Any:
     return xp.where(is_empty, 0.0, validate_weights(sample_weight, backend, is_empty.shape))
 
 
-def is_sparse(source: Source) -> bool:
-    # `traits` would compute a Dask array to count its rows.
-    return is_row_count_known(source) and source.traits.is_sparse
-
-
 def _may_contain_nan(source: Source) -> bool:
     """Return False if `source` has no NaN, or is sparse. Lazy and traced data are not read."""
     backend = source.backend
-    if backend.describe_dtype(source.stored_dtype)[0] != "float" or is_sparse(source):
+    if backend.describe_dtype(source.stored_dtype)[0] != "float" or source.is_sparse:
         return False
     if not isinstance(source, LocalSource):
         return True
@@ -298,7 +292,7 @@ def _divide_safely(xp: Any, dividend: Array, divisor: Array) -> Array:
 
 
 def copy_rows(_: Model, source: Source) -> Array:
-    if is_sparse(source):
+    if source.is_sparse:
         raise ValueError("impute_missing does not support sparse matrices. Pass a dense array.")
 
     def copy_chunk(chunk: LocalSource) -> Array:

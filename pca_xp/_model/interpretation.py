@@ -14,8 +14,7 @@ from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import InvalidStateError
-from pca_xp._data.partition import Partition
-from pca_xp._data.source import LocalSource, Source
+from pca_xp._data.source import LocalSource, Partition, Source
 from pca_xp._data.validation import validate_weights
 from pca_xp._model.diagnostics import convert_for_source, map_rows
 from pca_xp._model.model import Model, compute_significance_mask
@@ -66,11 +65,9 @@ def find_varying_columns(model: Model) -> HostArray:
 
 def compute_correlations(model: Model) -> Array:
     """Return the correlation of each column of the training data with each score: (..., d, k)."""
-    backend, vectors, means = (
-        model.backend,
-        model.host_vectors,
-        model.column_statistics.column_means,
-    )
+    backend = model.backend
+    vectors = model.host_vectors
+    means = model.column_statistics.column_means
     eps, largest = backend.get_eps(model.dtype), vectors.singular_values[..., None, :1]
     unit = np.where(largest > 0, largest, 1.0)  # in which no product below overflows
     norms = get_scaled_column_norms(model)[..., None] / unit
@@ -178,7 +175,11 @@ def _correlate_columns(scores: Array, other: LocalSource, weights: Array | None)
         correlations = (weighted @ scores) / xp.sqrt(xp.where(is_defined, squares, 1.0))
         return [xp.where(is_defined, xp.clip(correlations, -1.0, 1.0), 0.0)]
 
-    return xp.concat(other.reduce_blocks(correlate_block, operator.iadd, Partition(True, 16)))
+    return xp.concat(
+        other.reduce_blocks(
+            correlate_block, operator.iadd, Partition(by_columns=True, min_block_length=16)
+        )
+    )
 
 
 def _normalize_columns(backend: Backend, values: Array, weights: Array) -> Array:

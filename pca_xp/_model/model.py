@@ -11,7 +11,7 @@ import numpy as np
 from pca_xp._backends.arrays import Array, DType, Preprocessing
 from pca_xp._backends.base import Backend
 from pca_xp._backends.registry import get_backend
-from pca_xp._core.dtype_limits import HostArray, WeightSum
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.report import FitReport, SolverAttempt
 from pca_xp._core.tolerance import Tolerance
 
@@ -52,7 +52,7 @@ class Model:
     discarded_norm: Array
     significance_mask: Array | None
     known_host_vectors: HostVectors | None  # None after JAX has replaced the arrays
-    weight_sum: WeightSum
+    weight_sum: HostArray
     floor: float  # singular values up to this fraction of the first are rounding errors
     solver_name: str
     report: FitReport
@@ -71,7 +71,7 @@ class Model:
         cls,
         components: Array,
         vectors: HostVectors,
-        weight_sum: WeightSum,
+        weight_sum: HostArray,
         floor: float,
         solver_name: str = "",
         report: FitReport = FitReport(),  # noqa: B008 - it is immutable
@@ -141,9 +141,7 @@ class Model:
 
     @property
     def _sqrt_degrees_of_freedom(self) -> Any:
-        if isinstance(self.weight_sum, np.ndarray):
-            return self.backend.from_host(np.sqrt(self.weight_sum - 1)[..., None], self.dtype)
-        return math.sqrt(self.weight_sum - 1)
+        return self.backend.upload_scalars(np.sqrt(self.weight_sum - 1), self.dtype)
 
     @property
     def variance_ratios(self) -> Array:
@@ -176,7 +174,7 @@ class Model:
         """Return the vectors as the device has rounded them."""
         rows = (getattr(self, name) for name in HostVectors._fields)
         vectors = (r if r is None else self.backend.to_host(r)[..., 0, :] for r in rows)
-        return HostVectors(*(v if v is None else v.astype(np.float64) for v in vectors))  # type: ignore[arg-type]
+        return HostVectors._make(v if v is None else v.astype(np.float64) for v in vectors)
 
     def truncate_components(self, count: int) -> Self:
         """Return the model of the first `count` components."""
@@ -193,7 +191,7 @@ class Model:
     def attach_mixing(self, unmixing: HostArray, mixing: HostArray) -> Self:
         """Return the model with these maps after, and before, its whitened scores."""
         upload = functools.partial(self.backend.from_host, dtype=self.dtype)
-        with self.backend.select_device():
+        with self.backend.enforce_full_precision():
             return replace(self, unmixing=upload(unmixing), mixing=upload(mixing))
 
     def get_arrays(self) -> dict[str, Array]:
@@ -253,13 +251,14 @@ def concatenate_batches(parts: Sequence[Model], batch_shape: tuple[int, ...]) ->
         joined = arrays[0] if len(arrays) == 1 else xp.concat(arrays)
         return xp.reshape(joined, (*batch_shape, *joined.shape[1:]))
 
-    def concatenate_fields(groups: list[Any]) -> list[Any]:
-        return [None if g[0] is None else concatenate(np, g) for g in zip(*groups, strict=True)]
+    def concatenate_records(records: list[Any]) -> Any:
+        groups = zip(*records, strict=True)
+        return records[0]._make(None if g[0] is None else concatenate(np, g) for g in groups)
 
     if any(part.significance_mask is not None for part in parts):
         parts = [add_significance_mask(part) for part in parts]
     first, weight_sum = parts[0], parts[0].weight_sum
-    if isinstance(weight_sum, np.ndarray):
+    if weight_sum.ndim:
         weight_sum = concatenate(np, [part.weight_sum for part in parts])
     arrays = {
         name: concatenate(first.backend.xp, [getattr(part, name) for part in parts])
@@ -274,12 +273,10 @@ def concatenate_batches(parts: Sequence[Model], batch_shape: tuple[int, ...]) ->
     limits = (p.max_whitening_count for p in parts if p.max_whitening_count is not None)
     return replace(
         first,
-        known_host_vectors=HostVectors(*concatenate_fields([p.host_vectors for p in parts])),
+        known_host_vectors=concatenate_records([part.host_vectors for part in parts]),
         weight_sum=weight_sum,
         report=report,
-        column_statistics=ColumnStatistics(
-            *concatenate_fields([p.column_statistics for p in parts])
-        ),
+        column_statistics=concatenate_records([part.column_statistics for part in parts]),
         max_whitening_count=min(limits, default=None),
         **arrays,
     )

@@ -22,32 +22,36 @@ def compute_deviations(model: Model) -> HostArray:
 
 def find_range_error(model: Model, bits: int) -> RangeError | None:
     """Return the error if a dtype of `bits` bits cannot represent `model` or its transforms."""
-    vectors, deviations = model.host_vectors, compute_deviations(model)
-    is_significant = compute_significance_mask(vectors, model.floor)
+    vectors, deviations, limits = model.host_vectors, compute_deviations(model), LIMITS[bits]
     min_scale, max_scale = _get_scale_range(vectors)
     largest = max(vectors.singular_values.max(), vectors.discarded_norm.max())
     with np.errstate(all="ignore"):
         largest = np.max([largest, deviations.max() * max_scale, max_scale])
-    if not largest < LIMITS[bits].max_result or (
-        bits == 32 and abs(vectors.mean_high).max() > LIMITS[32].largest
-    ):
-        return create_range_error(max(largest, abs(vectors.mean_high).max()), bits)
-    smallest = min(
-        deviations[..., 0].min(where=vectors.singular_values[..., 0] > 0, initial=1.0), min_scale
+    if (max_mean := abs(vectors.mean_high).max()) > limits.largest:
+        largest = max_mean
+    first = deviations[..., 0].min(where=vectors.singular_values[..., 0] > 0, initial=1.0)
+    error = find_magnitude_error(
+        bits, largest=largest, smallest=min(first, min_scale), lower_limit=limits.min_deviation
     )
-    if smallest < LIMITS[bits].min_deviation:
-        return create_range_error(smallest, bits)
+    if error or bits == 64:
+        return error
     min_divisors = np.maximum(
-        LIMITS[32].min_divisor / min(min_scale, 1), deviations[..., :1] / _MAX_FLOAT32_SPREAD
+        limits.min_divisor / min(min_scale, 1), deviations[..., :1] / _MAX_FLOAT32_SPREAD
     )
-    is_tiny = is_significant & (deviations < min_divisors)
-    return (
-        create_range_error(deviations[is_tiny].min(), 32) if bits == 32 and is_tiny.any() else None
-    )
+    is_tiny = compute_significance_mask(vectors, model.floor) & (deviations < min_divisors)
+    if not is_tiny.any():
+        return None
+    return find_magnitude_error(bits, smallest=deviations[is_tiny].min(), lower_limit=math.inf)
 
 
-def create_range_error(magnitude: float, bits: int) -> RangeError:
-    remedy = "Divide X by a large number" if not magnitude < 1 else "Multiply X by a large number"
+def find_magnitude_error(
+    bits: int, *, largest: float = 1.0, smallest: float = 1.0, lower_limit: float = 0.0
+) -> RangeError | None:
+    """Return the error if a result of `bits` bits has magnitudes outside its range."""
+    if largest < LIMITS[bits].max_result and smallest >= lower_limit:
+        return None
+    magnitude = smallest if largest < LIMITS[bits].max_result else largest
+    remedy = "Multiply X by a large number" if magnitude < 1 else "Divide X by a large number"
     return RangeError(
         f"The result has a magnitude of {magnitude:.1e}, outside the range in which float{bits} "
         f"keeps the accuracy guarantee. {remedy}{', or use float64' if bits < 64 else ''}."

@@ -1,4 +1,4 @@
-"""The affine maps between data and scores."""
+"""The affine maps between data and scores, and the left singular vectors that they give."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ import numpy as np
 
 from pca_xp._backends.arrays import AffineTransform, Array, DType
 from pca_xp._backends.base import Backend
-from pca_xp._backends.fast_kernels import get_fast_kernels
+from pca_xp._backends.kernels import get_fast_kernels
 from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.registry import find_dense_backend
 from pca_xp._core.dtype_limits import LIMITS
@@ -27,6 +27,8 @@ MAX_SMALL_INPUT_ELEMENTS = 1 << 16
 # A whitened score may err by this many times what the guarantee permits an unwhitened one.
 _WHITENED_ERROR_FACTOR = 30
 _SPLIT_PRODUCT_ERROR = 1e-5  # relative to the length of a centered row
+# Where every σ exceeds this multiple of floor·σ₁, the vectors Av/σ are nearly orthonormal.
+_MIN_CHOLESKY_FLOOR_MULTIPLE = 200
 
 
 class TransformOptimizations(NamedTuple):
@@ -46,10 +48,8 @@ def select_optimizations(model: Model, whitening: Whitening) -> TransformOptimiz
         return TransformOptimizations(can_fold_mean=False, can_split=False, can_fold_scale=False)
     if not largest.all():
         return TransformOptimizations(not mean.any(), can_split=False)
-    compute_squared_norms, values = (
-        NUMPY_BACKEND.linalg.compute_squared_norms,
-        singular_values / largest,
-    )
+    compute_squared_norms = NUMPY_BACKEND.linalg.compute_squared_norms
+    values = singular_values / largest
     relative_mean = (mean if scale is None else mean / scale) / largest
     mean_norm = np.sqrt(compute_squared_norms(relative_mean)[..., None] * model.weight_sum)[..., 0]
     data_norm = np.sqrt(compute_squared_norms(values) + (discarded_norm / largest)[..., 0] ** 2)
@@ -112,7 +112,9 @@ def create_forward_transform(
         bias = multiply(bias, model.components)
         matrix, second_factor = _combine_factors(model.backend, matrix, model.components)
     scale = None if fold_scale else model.scale
-    return AffineTransform(model.mean_high, matrix, second_factor, bias, scale)
+    return AffineTransform(
+        mean=model.mean_high, matrix=matrix, second_factor=second_factor, bias=bias, scale=scale
+    )
 
 
 def fold_mean_into_bias(backend: Backend, transform: AffineTransform) -> AffineTransform:
@@ -133,7 +135,9 @@ def create_inverse_transform(model: Model, whitening: Whitening) -> AffineTransf
         matrix = matrix * model.scale
     if whitening.kind == "zca":
         matrix, second_factor = _combine_factors(model.backend, model.components.mT, matrix)
-    return AffineTransform(None, matrix, second_factor, model.mean_high + model.mean_low)
+    return AffineTransform(
+        mean=None, matrix=matrix, second_factor=second_factor, bias=model.mean_high + model.mean_low
+    )
 
 
 def apply_transform(
@@ -217,6 +221,48 @@ def _get_cached_transform(
         backend.executor.synchronize()  # the next call may be on another stream
         model.transform_cache[key] = variants
     return variants
+
+
+def multiply_components(model: Model, source: Source) -> Array:
+    """Return AV in the dtype of the fit, where `transform` would round it to that of `source`."""
+    bits = model.backend.get_bits(model.dtype)
+    result_dtype = source.backend.get_float_dtype(bits)
+
+    @functools.cache
+    def get_transform(backend: Backend, dtype: DType) -> TransformVariants:
+        dtype = backend.get_float_dtype(max(bits, backend.get_bits(dtype)))
+        matrix = backend.transfer_array(model.components, model.backend, dtype).mT
+        bias = backend.zeros((*model.batch_shape, 1, model.component_count), dtype)
+        transform = AffineTransform(mean=None, matrix=matrix, second_factor=None, bias=bias)
+        return TransformVariants(portable=transform, split=None)
+
+    return source.map_chunks(
+        lambda chunk: chunk.apply_affine_transform(get_transform, result_dtype),
+        model.component_count,
+        result_dtype,
+    )
+
+
+def compute_left_vectors(model: Model, images: Array) -> Array:
+    """Return the columns Av/σ, each orthonormalized against the earlier ones."""
+    backend, xp, is_significant = model.backend, model.backend.xp, model.is_significant
+    largest = model.singular_values[..., :1]
+    divisors = xp.where(is_significant, model.singular_values, xp.where(largest > 0, largest, 1.0))
+    columns = images / divisors
+    constants, values = backend.detach(columns), model.host_vectors.singular_values
+    if (values[..., -1] > _MIN_CHOLESKY_FLOOR_MULTIPLE * model.floor * values[..., 0]).all():
+        identity = backend.eye(model.component_count, model.dtype)
+        gram_matrix = backend.linalg.compute_gram_matrix(constants)
+        left = backend.linalg.matmul(
+            constants, backend.linalg.solve_cholesky_factor(gram_matrix, identity).mT
+        )
+    else:  # Householder QR also completes the basis beyond the rank
+        basis, factor = backend.linalg.call_linalg("qr", constants)
+        left = xp.where(backend.linalg.get_diagonal(factor)[..., None, :] < 0, -basis, basis)
+    if not backend.requires_gradient(columns):
+        return left
+    # Orthonormalizing only corrects rounding errors, so the derivative is that of Av/σ.
+    return left + xp.where(is_significant, columns - constants, 0.0)
 
 
 def _combine_factors(backend: Backend, first: Array, second: Array) -> tuple[Array, Array | None]:

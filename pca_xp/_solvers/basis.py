@@ -114,9 +114,8 @@ def apply_cholesky_qr(backend: Backend, rows: Array) -> Array:
     """
     gram_matrix = rows @ rows.mT
     shift = get_cholesky_shift(backend, gram_matrix.shape[-1])
-    return backend.linalg.solve_cholesky_factor(
-        backend.linalg.scale_diagonal(gram_matrix, 1 + shift), rows
-    )
+    gram_matrix = backend.linalg.update_diagonal(gram_matrix, factor=1 + shift)
+    return backend.linalg.solve_cholesky_factor(gram_matrix, rows)
 
 
 def get_cholesky_shift(backend: Backend, block_size: int) -> float:

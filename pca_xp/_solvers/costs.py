@@ -6,16 +6,16 @@ They are in terms of a device's `CostModel`, and assume eigenvalues that fall li
 import math
 from typing import NamedTuple
 
-from pca_xp._backends.arrays import DType
+from pca_xp._backends.arrays import DType, round_up
 from pca_xp._backends.cost_model import CostModel
 from pca_xp._backends.kernels import BlockKernels
-from pca_xp._core.slicing import round_up
 from pca_xp._core.tolerance import Tolerance
-from pca_xp._data.partition import SourceTraits
+from pca_xp._data.source import SourceTraits
 
 MIN_OVERSAMPLING = 8  # the vectors of a subspace iteration beyond the requested ones
 JACOBI_SECONDS_PER_CUBE = 2e-9  # of the SVD on the host
 _OVERSAMPLING_FACTORS = 1.5, 2, 3, 5, 10
+_SHIFTED_STEPS_PER_DIGIT = 2.5
 _CALLS_PER_STEP = 40  # of a Lanczos step, and of its convergence check
 
 
@@ -105,6 +105,21 @@ def estimate_lanczos_step_seconds(
 def estimate_lanczos_check_seconds(operator: OperatorTraits, basis_size: int) -> float:
     call_seconds = _CALLS_PER_STEP * operator.cost_model.call_seconds
     return operator.estimate_eigh_seconds(basis_size) + call_seconds
+
+
+def count_shifted_steps(
+    model: CostModel, shape: tuple[int, ...], bits: int, block_size: int, rtol: float
+) -> int:
+    """Return how many Lanczos steps cost as much as a direct solve; 0 if too few for `rtol`."""
+    element_count, batch_size, rank = math.prod(shape), math.prod(shape[:-2]), min(shape[-2:])
+    direct_seconds = model.estimate_product_seconds(element_count, rank, bits) / 2
+    direct_seconds += model.estimate_eigh_seconds(rank, bits, batch_size)
+    step_count = math.ceil(-_SHIFTED_STEPS_PER_DIGIT * math.log10(rtol))
+    element_count += 3 * batch_size * step_count * block_size * shape[-1]  # of the basis
+    step_seconds = 2 * model.estimate_product_seconds(element_count, block_size, bits)
+    step_seconds += model.estimate_eigh_seconds(step_count * block_size // 2, 64)
+    max_step_count = min(int(direct_seconds / step_seconds), rank // block_size - 2)
+    return max_step_count if max_step_count >= step_count else 0
 
 
 def select_subspace_block_size(

@@ -10,7 +10,7 @@ from pca_xp._core.report import Operand
 from pca_xp._data.centered import CenteredMatrix
 from pca_xp._solvers.costs import OperatorTraits
 from pca_xp._solvers.operators import FormedOperator, compute_error_bound
-from pca_xp._solvers.problem import EigenProblem, EigenResult, Resources, Solver, get_entry
+from pca_xp._solvers.problem import EigenProblem, EigenResult, Resources, Solver
 
 
 class DenseEigh(Solver):
@@ -24,25 +24,23 @@ class DenseEigh(Solver):
 
     def estimate_resources(self, operator: OperatorTraits, problem: EigenProblem) -> Resources:
         size = operator.size
-        return Resources(operator.estimate_eigh_seconds(size), 3 * size**2, size)
+        return Resources(
+            seconds=operator.estimate_eigh_seconds(size), element_count=3 * size**2, eigh_size=size
+        )
 
     def solve(self, matrix: CenteredMatrix, operand: Operand, problem: EigenProblem) -> EigenResult:
         operator = FormedOperator(matrix)
-        backend, trace, eps = (
-            operator.backend,
-            operator.trace,
-            operator.product_eps,
-        )
+        backend = operator.backend
+        trace = operator.trace
+        eps = operator.product_eps
         unresolved_range: slice | None = None
         product_error: Any = None
         error_bound: Any = None
 
         def select_vector_count(eigenvalues: HostArray) -> int:
             nonlocal unresolved_range, product_error, error_bound
-            count, largest = (
-                problem.select_component_count(eigenvalues, trace),
-                get_entry(eigenvalues, 0),
-            )
+            count = problem.select_component_count(eigenvalues, trace)
+            largest = eigenvalues[..., 0]
             product_error = operator.rounding_error.compute_bound(operator.max_diagonal, largest)
             error_bound = compute_error_bound(product_error, eps, largest)
             if not problem.is_within_tolerance(eigenvalues[..., :count], error_bound):
@@ -99,7 +97,11 @@ class Svd(Solver):
         self.operands = (operand,)
 
     def estimate_resources(self, operator: OperatorTraits, problem: EigenProblem) -> Resources:
-        return Resources(math.inf, 12 * operator.size**2, math.ceil(1.42 * operator.size))
+        return Resources(
+            seconds=math.inf,
+            element_count=12 * operator.size**2,
+            eigh_size=math.ceil(1.42 * operator.size),
+        )
 
     def solve(self, matrix: CenteredMatrix, operand: Operand, problem: EigenProblem) -> EigenResult:
         if matrix.source is not None:

@@ -18,7 +18,7 @@ from pca_xp._data.centered import CenteredMatrix
 from pca_xp._data.standardization import Standardization
 from pca_xp._solvers.basis import sample_orthonormal_rows
 from pca_xp._solvers.costs import JACOBI_SECONDS_PER_CUBE, OperatorTraits
-from pca_xp._solvers.problem import EigenProblem, EigenResult, Resources, Solver, get_entry
+from pca_xp._solvers.problem import EigenProblem, EigenResult, Resources, Solver
 
 # Of the column norms. Below it, squares (in float64) or loadings (in float32) underflow.
 _MIN_NORM_RATIOS = {32: 1e-28, 64: 1e-140}
@@ -43,7 +43,7 @@ class GradedSvd(Solver):
         size = operator.size
         rank = min(size, operator.source.row_count) if operator.source else size
         seconds = JACOBI_SECONDS_PER_CUBE * operator.batch_size * rank**2 * size
-        return Resources(seconds, 12 * rank * size, rank)
+        return Resources(seconds, element_count=12 * rank * size, eigh_size=rank)
 
     def solve(self, matrix: CenteredMatrix, operand: Operand, problem: EigenProblem) -> EigenResult:
         standardization, batch_shape = matrix.standardization, matrix.batch_shape
@@ -52,7 +52,10 @@ class GradedSvd(Solver):
             standardization.statistics, center=standardization.is_centered, column_scales=raw_norms
         )
         equilibrated = CenteredMatrix(
-            matrix.source, unit_columns, matrix.kernels, passes=matrix.passes
+            matrix.source,
+            standardization=unit_columns,
+            kernels=matrix.kernels,
+            passes=matrix.passes,
         )
         is_formed = operand == "covariance"
         factors = equilibrated.gram_matrix if is_formed else equilibrated.compute_r_factor()
@@ -96,7 +99,7 @@ def is_graded(
     """
     statistics, tolerance = standardization.statistics, problem.tolerance
     count = max(min(result.eigenvalues.shape[-1], standardization.rank_bound), 1)
-    largest, smallest = get_entry(result.eigenvalues, 0), get_entry(result.eigenvalues, count - 1)
+    largest, smallest = result.eigenvalues[..., 0], result.eigenvalues[..., count - 1]
     if result.eigenvalues.ndim == 1 and smallest > 1e-4 * largest:  # a sufficient, cheap test
         rounding = standardization.scale_row(statistics.mean_high * statistics.constant_thresholds)
         if smallest > 8 * statistics.weight_sum * np.add.reduce(rounding * rounding):
@@ -163,10 +166,10 @@ def _decompose_factor(
         null_vectors = sample_orthonormal_rows(NUMPY_BACKEND, vectors, missing_count, generator)
         vectors = np.concatenate([vectors, null_vectors])
     return _Decomposition(
-        np.pad(unit * singular_values, (0, len(norms) - len(rows))),
-        vectors,
-        np.pad(is_significant, (0, size - count)),
-        int(is_failed.argmax()) if is_failed.any() else None,
+        singular_values=np.pad(unit * singular_values, (0, len(norms) - len(rows))),
+        vectors=vectors,
+        is_significant=np.pad(is_significant, (0, size - count)),
+        accurate_count=int(is_failed.argmax()) if is_failed.any() else None,
     )
 
 

@@ -1,5 +1,6 @@
-"""Block Lanczos with full reorthogonalization and thick restarts."""
+"""Block Lanczos with full reorthogonalization, for eigenpairs and for shifted linear systems."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,22 +13,26 @@ from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.report import Operand
 from pca_xp._data.centered import CenteredMatrix
 from pca_xp._solvers.basis import orthonormalize_block, sample_orthonormal_rows
-from pca_xp._solvers.convergence import (
-    compute_max_residual_ratio,
-    compute_ritz_error_bound,
-    estimate_component_count,
-)
 from pca_xp._solvers.costs import (
     OperatorTraits,
+    count_shifted_steps,
     estimate_lanczos_check_seconds,
     estimate_lanczos_seconds,
     estimate_lanczos_step_seconds,
     select_lanczos_block_size,
 )
-from pca_xp._solvers.operators import SymmetricOperator, create_operator
+from pca_xp._solvers.operators import (
+    SymmetricOperator,
+    compute_max_residual_ratio,
+    compute_ritz_error_bound,
+    create_operator,
+    estimate_component_count,
+)
 from pca_xp._solvers.problem import Abort, EigenProblem, EigenResult, Resources, Solver
 
 MAX_ITERATIONS = 5000
+_MIN_BLOCK_SIZE = 8  # further vectors cost little, and separate the nearest eigenvalues sooner
+_CHECK_INTERVAL = 2
 
 
 class BlockLanczos(Solver):
@@ -54,7 +59,7 @@ class BlockLanczos(Solver):
             else math.inf
         )
         basis_size = min(4 * count + 256, size)
-        return Resources(seconds, 2 * basis_size * size, basis_size)
+        return Resources(seconds, element_count=2 * basis_size * size, eigh_size=basis_size)
 
     def solve(
         self, matrix: CenteredMatrix, operand: Operand, problem: EigenProblem
@@ -136,7 +141,7 @@ def run_block_lanczos(
         message = (
             f"{count} components and 3 blocks of {block_size} exceed the operator size {size}."
         )
-        return Abort("budget_exceeded", message, first_iteration - 1)
+        return Abort("budget_exceeded", message, iteration_count=first_iteration - 1)
     backend, generator = operator.backend, operator.backend.create_generator(problem.seed)
     empty = backend.zeros((*operator.trace.shape, 0, size), operator.dtype)
     start = sample_orthonormal_rows(backend, empty, block_size, generator)
@@ -177,7 +182,9 @@ def run_block_lanczos(
                 is_within_budget = monitor.schedule_growth(count, basis.size)
             if not is_within_budget:
                 return Abort(
-                    "budget_exceeded", "A direct solver is estimated to be faster.", iteration
+                    "budget_exceeded",
+                    message="A direct solver is estimated to be faster.",
+                    iteration_count=iteration,
                 )
             if is_full and 2 * (count + block_size) <= basis.size:
                 kept_count = count + max((basis.size - count) // 3, block_size)
@@ -186,9 +193,13 @@ def run_block_lanczos(
             message = (
                 f"basis_size={basis.size} plus block_size={block_size} exceeds the size {size}."
             )
-            return Abort("budget_exceeded", message, iteration)
+            return Abort("budget_exceeded", message, iteration_count=iteration)
         basis.extend(restart_pairs)
-    return Abort("budget_exceeded", f"No convergence in {MAX_ITERATIONS} steps.", MAX_ITERATIONS)
+    return Abort(
+        "budget_exceeded",
+        message=f"No convergence in {MAX_ITERATIONS} steps.",
+        iteration_count=MAX_ITERATIONS,
+    )
 
 
 def _estimate_gaps(ritz_values: HostArray, count: int, block_size: int) -> HostArray:
@@ -271,3 +282,74 @@ class ConvergenceMonitor:
         # Add half of the spent time: a large one indicates that earlier estimates were too low.
         remaining_seconds = step_count * step_seconds + check_seconds + self._spent_seconds / 2
         return remaining_seconds <= self._budget_seconds
+
+
+def solve_shifted_systems(
+    backend: Backend, x: Array, rows: Array, shifts: HostArray, min_gaps: HostArray, rtol: float
+) -> Array:
+    """Return `rows[i] @ (shifts[i] − xᵀx)⁺` for each i: the derivatives of eigenvectors.
+
+    A Krylov space does not depend on the shift, so one block Lanczos basis serves all systems.
+    `shifts` and `min_gaps` have the shape (..., k, 1). A gap below `min_gaps` counts as zero.
+    """
+    invert = functools.partial(_invert_shifted_values, shifts, min_gaps)
+    block_size = max(rows.shape[-2], _MIN_BLOCK_SIZE)
+    bits = backend.get_bits(x.dtype)
+    if max_step_count := count_shifted_steps(backend.cost_model, x.shape, bits, block_size, rtol):
+        solutions = _iterate_lanczos(backend, x, rows, invert, rtol, block_size, max_step_count)
+        if solutions is not None:
+            return solutions
+    values, vectors = _compute_all_eigenpairs(backend, x)
+    null_factors = invert(np.zeros_like(values[..., :1]))
+    factors = backend.from_host(invert(values) - null_factors, x.dtype)
+    null_part = rows * backend.from_host(null_factors, x.dtype)
+    return null_part + ((rows @ vectors.mT) * factors) @ vectors
+
+
+def _invert_shifted_values(shifts: HostArray, min_gaps: HostArray, values: HostArray) -> HostArray:
+    gaps = shifts - values[..., None, :]
+    return 1 / np.where(abs(gaps) > min_gaps, gaps, np.inf)
+
+
+def _iterate_lanczos(
+    backend: Backend,
+    x: Array,
+    rows: Array,
+    invert: functools.partial[HostArray],
+    rtol: float,
+    block_size: int,
+    max_step_count: int,
+) -> Array | None:
+    """Return the Galerkin solutions, or None if their residuals are still above `rtol`."""
+    xp, generator, count = backend.xp, backend.create_generator(0), rows.shape[-2]
+    magnitudes = backend.compute_max_magnitudes(rows, -1)
+    rows = rows / xp.where(magnitudes > 0, magnitudes, 1.0)  # their squares could underflow
+    norms = backend.to_host(backend.linalg.compute_row_norms(rows))
+    padding = backend.sample_normal(
+        (*x.shape[:-2], block_size - count, x.shape[-1]), x.dtype, generator
+    )
+    start = xp.concat([rows, padding], axis=-2) / math.sqrt(block_size * x.shape[-1])
+    start = orthonormalize_block(backend, start, None, generator)
+    multiply = functools.partial(backend.linalg.apply_gram_matrix, x)
+    basis = KrylovBasis(backend, multiply, np.ones(x.shape[:-2]), start, generator)
+    for step in range(1, max_step_count + 1):
+        basis.multiply_last_block()
+        if step % _CHECK_INTERVAL == 0:
+            values, rotation = basis.compute_ritz_pairs()
+            factors = backend.from_host(invert(values), x.dtype)
+            coordinates = (((rows @ basis.vectors.mT) @ rotation.mT) * factors) @ rotation
+            if (basis.compute_residual_norms(coordinates) <= rtol * norms).all():
+                return (coordinates @ basis.vectors) * magnitudes
+        basis.extend(None)
+    return None
+
+
+def _compute_all_eigenpairs(backend: Backend, x: Array) -> tuple[HostArray, Array]:
+    """Return the eigenpairs of xᵀx, up to the possible rank of `x`."""
+    if x.shape[-2] >= x.shape[-1]:
+        return backend.linalg.eigh(backend.linalg.compute_gram_matrix(x))
+    # The vector of a small eigenvalue is inexact, but its factor is as small as that eigenvalue.
+    values, left_vectors = backend.linalg.eigh(backend.linalg.compute_gram_matrix(x.mT))
+    is_nonzero = values > backend.get_eps(x.dtype) * values[..., :1]
+    factors = np.where(is_nonzero, values, np.inf)[..., None] ** -0.5
+    return values, backend.linalg.matmul(left_vectors * backend.from_host(factors, x.dtype), x)

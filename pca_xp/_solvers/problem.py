@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from pca_xp._backends.arrays import Array
-from pca_xp._core.dtype_limits import HostArray, is_true_for_all
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.report import Operand, Outcome
 from pca_xp._core.tolerance import Tolerance
 from pca_xp._data.centered import CenteredMatrix
@@ -66,11 +66,9 @@ class EigenProblem(NamedTuple):
 
     def is_within_tolerance(self, eigenvalues: HostArray, error_bound: Any) -> bool:
         """Return whether the smallest of `eigenvalues` may be off by `error_bound`."""
-        if is_true_for_all(error_bound <= self.tolerance.rtol * get_entry(eigenvalues, -1)):
+        if eigenvalues.ndim == 1 and error_bound <= self.tolerance.rtol * eigenvalues[-1]:
             return True  # a sufficient condition, which is cheaper to evaluate
-        return is_true_for_all(
-            error_bound <= self.compute_eigenvalue_tolerance(eigenvalues)[..., -1]
-        )
+        return bool((error_bound <= self.compute_eigenvalue_tolerance(eigenvalues)[..., -1]).all())
 
     def count_lockable(self, eigenvalues: HostArray, error_bound: float) -> int:
         """Return how many eigenvectors are accurate enough to be deflated.
@@ -122,11 +120,6 @@ class Abort(NamedTuple):
     message: str
     iteration_count: int = 0
     remedy: Remedy = "next_solver"
-
-
-def get_entry(vectors: HostArray, index: int) -> Any:
-    """Return `vectors[..., index]`; for one vector, as a scalar, whose arithmetic is faster."""
-    return vectors[index] if vectors.ndim == 1 else vectors[..., index]
 
 
 class Resources(NamedTuple):

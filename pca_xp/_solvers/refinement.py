@@ -4,7 +4,7 @@ import numpy as np
 
 from pca_xp._backends.arrays import Array
 from pca_xp._backends.base import Backend
-from pca_xp._core.dtype_limits import HostArray, is_true_for_all
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.report import Operand
 from pca_xp._data.centered import CenteredMatrix
 from pca_xp._solvers.basis import (
@@ -33,7 +33,9 @@ def solve_and_refine(
     if matrix.can_promote:
         # The root of float64's eps is below float32's floor, so one solve in float64 suffices.
         message = "The rounding of the products exceeds the tolerance of the smallest component."
-        return Abort("insufficient_precision", message, result.iteration_count, "float64_products")
+        return Abort(
+            "insufficient_precision", message, result.iteration_count, remedy="float64_products"
+        )
     if matrix.batch_shape:
         message = "The matrices of the batch require different deflations."
         return Abort("rank_deficient", message, result.iteration_count)
@@ -69,7 +71,7 @@ def solve_and_refine(
 
 def _refine_discarded_sum(matrix: CenteredMatrix, result: EigenResult) -> EigenResult:
     discarded = result.discarded_sum_of_squares
-    if is_true_for_all(discarded >= _MIN_DISCARDED_TO_ERROR_RATIO * result.error_bound):
+    if (discarded >= _MIN_DISCARDED_TO_ERROR_RATIO * result.error_bound).all():
         return result
     if result.eigenvalues.shape[-1] >= min(matrix.size, matrix.rank_bound):
         return result._replace(discarded_sum_of_squares=0 * discarded)

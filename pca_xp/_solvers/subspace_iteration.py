@@ -6,27 +6,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pca_xp._backends.arrays import Array, DType
+from pca_xp._backends.arrays import Array, DType, round_up
 from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.report import Operand
-from pca_xp._core.slicing import round_up
 from pca_xp._data.centered import CenteredMatrix
 from pca_xp._data.validation import can_allocate
 from pca_xp._solvers.basis import apply_cholesky_qr, get_cholesky_shift
-from pca_xp._solvers.convergence import (
-    compute_max_residual_ratio,
-    compute_ritz_error_bound,
-    estimate_component_count,
-)
 from pca_xp._solvers.costs import (
     MIN_OVERSAMPLING,
     OperatorTraits,
     estimate_subspace_round_seconds,
     select_subspace_block_size,
 )
-from pca_xp._solvers.operators import SymmetricOperator, create_operator
+from pca_xp._solvers.operators import (
+    SymmetricOperator,
+    compute_max_residual_ratio,
+    compute_ritz_error_bound,
+    create_operator,
+    estimate_component_count,
+)
 from pca_xp._solvers.problem import Abort, EigenProblem, EigenResult, Resources, Solver
 
 MAX_ITERATIONS = 2000
@@ -54,7 +54,11 @@ class SubspaceIteration(Solver):
         seconds, block_size = select_subspace_block_size(
             operator, problem.stopping_tolerance, problem.initial_component_count
         )
-        return Resources(seconds, _WORKSPACE_BLOCK_COUNT * block_size * operator.size, block_size)
+        return Resources(
+            seconds,
+            element_count=_WORKSPACE_BLOCK_COUNT * block_size * operator.size,
+            eigh_size=block_size,
+        )
 
     def solve(
         self, matrix: CenteredMatrix, operand: Operand, problem: EigenProblem
@@ -114,7 +118,7 @@ class _Subspace:
             values[..., -1] > 10 * self._backend.get_eps(self._dtype) ** 0.5 * values[..., 0]
         ).all():
             return None
-        return _RitzPairs(values, _INITIAL_RELATIVE_RESIDUAL * values, image)
+        return _RitzPairs(values, residual_norms=_INITIAL_RELATIVE_RESIDUAL * values, image=image)
 
     def compute_ritz_pairs(self) -> _RitzPairs:
         """Multiply the basis, and apply the Rayleigh–Ritz method, with one read."""
@@ -169,7 +173,7 @@ def _iterate_subspace(operator: SymmetricOperator, problem: EigenProblem) -> Eig
         chebyshev = chebyshev or ChebyshevFilter(operator, subspace.size, problem.tolerance.rtol)
         if not (pairs := pairs or _compute_orthonormal_ritz_pairs(subspace, operator, problem)):
             message = f"The rank is below the block size {subspace.size}."
-            return Abort("rank_deficient", message, subspace.product_count)
+            return Abort("rank_deficient", message, iteration_count=subspace.product_count)
         values, image, is_projected = pairs.values, pairs.image, pairs.rotation is not None
         count = problem.select_component_count(values, operator.trace)
         if subspace.size >= min(count + MIN_OVERSAMPLING, traits.size):
@@ -185,7 +189,7 @@ def _iterate_subspace(operator: SymmetricOperator, problem: EigenProblem) -> Eig
             byte_count = 8 * _WORKSPACE_BLOCK_COUNT * block_size * traits.size
             if spent_seconds >= problem.budget_seconds or not can_allocate(backend, byte_count):
                 message = f"The variance ratio requires about {count} components."
-                return Abort("budget_exceeded", message, subspace.product_count)
+                return Abort("budget_exceeded", message, iteration_count=subspace.product_count)
             subspace.enlarge_basis(block_size)
             chebyshev = None
             continue
@@ -208,7 +212,7 @@ def _iterate_subspace(operator: SymmetricOperator, problem: EigenProblem) -> Eig
         forecast = seconds * schedule.remaining_fraction if is_projected else 0.0
         if spent_seconds + forecast > problem.budget_seconds:
             message = f"Eigenvalues {count} and {subspace.size} are too close to separate."
-            return Abort("budget_exceeded", message, subspace.product_count)
+            return Abort("budget_exceeded", message, iteration_count=subspace.product_count)
         if is_projected:
             rotation = subspace.get_rotation(pairs, subspace.size)
             subspace.basis, image = rotation @ subspace.basis, rotation @ image
@@ -216,7 +220,11 @@ def _iterate_subspace(operator: SymmetricOperator, problem: EigenProblem) -> Eig
             schedule, subspace.basis, image, subspace.scale_factor
         )
         subspace.product_count += sum(schedule.degrees) - 1
-    return Abort("budget_exceeded", f"No convergence in {MAX_ITERATIONS} products.", MAX_ITERATIONS)
+    return Abort(
+        "budget_exceeded",
+        message=f"No convergence in {MAX_ITERATIONS} products.",
+        iteration_count=MAX_ITERATIONS,
+    )
 
 
 def _compute_orthonormal_ritz_pairs(
@@ -309,7 +317,9 @@ class ChebyshevFilter:
         candidates = [self._split_degree(d, top_rate) for d in range(last_degree, degree - 1, -1)]
         degrees, self._log_condition = min(candidates, key=lambda candidate: len(candidate[0]))
         self._total_degree += sum(degrees)
-        return Schedule(cutoff, degrees, max(required_degree / sum(degrees) - 1, 0.0))
+        return Schedule(
+            cutoff, degrees, remaining_fraction=max(required_degree / sum(degrees) - 1, 0.0)
+        )
 
     def _split_degree(self, total: int, top_rate: float) -> tuple[list[int], float]:
         """Return the degrees of the fewest polynomials, and the log of the last condition number.

@@ -1,7 +1,9 @@
 """Saved models and `Moments`: safetensors files. docs/saved-models.md describes the format."""
 
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pca_xp._backends.base import Backend
-from pca_xp._core.atomic_write import PathLike, write_atomically
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._data.frames import FeatureNames, NonStringLabel
 from pca_xp._fit.planner import create_options
@@ -24,6 +25,31 @@ from pca_xp._storage.records import (
     encode_stream,
     migrate_v1_parameters,
 )
+
+type PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def write_atomically(path: PathLike) -> Iterator[Path]:
+    """Yield a temporary path. It replaces `path` if the block succeeds, and is deleted if not."""
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: its directory does not exist. Create it.")
+    if target.exists() and not target.is_file():
+        raise OSError(f"Cannot write {path}: it is not a regular file. Choose another name.")
+    temporary_path = target.with_name(f".{os.urandom(6).hex()}.partial{target.suffix}")
+    try:
+        if target.exists():  # the new content is never readable by more users than the old
+            temporary_path.touch(0o600)
+        yield temporary_path
+        with temporary_path.open("r+b") as file:
+            os.fsync(file.fileno())
+        if target.exists():
+            temporary_path.chmod(target.stat().st_mode)
+        temporary_path.replace(target)
+    finally:
+        temporary_path.unlink(missing_ok=True)
+
 
 type Tensors = dict[str, HostArray]
 
@@ -108,7 +134,7 @@ def _validate_format(path: PathLike, metadata: dict[str, str], file_format: File
         )
 
 
-_FORMAT = FileFormat("pca_xp", 4, "a saved PCA", "PCA.save")
+_FORMAT = FileFormat("pca_xp", version=4, description="a saved PCA", writer="PCA.save")
 # Each kind of file has the lowest version that describes it, so that earlier releases can read it.
 _PCA_VERSION, _STREAM_VERSION = 2, 3
 _RESULT_PREFIX = "result_"
@@ -183,7 +209,7 @@ def read_model_file(path: PathLike, backend: Backend) -> FitState:
 
 
 def _read_model(tensors: Tensors, details: dict[str, Any]) -> Model:
-    components, weight_sum = tensors["components"], details["n_samples"]
+    components = tensors["components"]
     *batch_shape, component_count, feature_count = components.shape
     lengths = {
         **dict.fromkeys(
@@ -198,9 +224,10 @@ def _read_model(tensors: Tensors, details: dict[str, Any]) -> Model:
     for key in MIXING_NAMES if "estimator" in details else ():
         if tensors[key].shape != (component_count, component_count):
             raise ValueError(f"{key} has the shape {tensors[key].shape}")
+    if np.shape(details["n_samples"]) not in ((), (*batch_shape, 1)):
+        raise ValueError(f"n_samples has the shape {np.shape(details['n_samples'])}")
     if any(np.isnan(tensor).any() for tensor in tensors.values()):
         raise ValueError("it contains NaN")
-    record = {"components": components, "vectors": tensors, "solver": details["route"], **details}
-    if isinstance(weight_sum, list):
-        record["n_samples"] = np.reshape(weight_sum, (*batch_shape, 1))
-    return decode_model(record)
+    return decode_model(
+        {"components": components, "vectors": tensors, "solver": details["route"], **details}
+    )

@@ -89,6 +89,8 @@ def _upgrade_stream(stream: Any, options: Any) -> StatisticsAccumulator:
     summary = stream.summary and stream.summary.__getstate__()["statistics"]
     statistics = summary and decode_statistics(summary)
     batches = tuple(Minibatch(*batch) for batch in stream.waiting)
-    statistics = StatisticsAccumulator(None, statistics, buffered_batches=batches).get_statistics()
+    statistics = StatisticsAccumulator(
+        options=None, statistics=statistics, buffered_batches=batches
+    ).get_statistics()
     options = decode_options({**vars(options), "whitens": True})
     return StatisticsAccumulator(options, statistics)

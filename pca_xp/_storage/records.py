@@ -4,7 +4,7 @@ A pickle holds these records as they are. Files and `state_dict`s hold their ent
 Each table maps a key, which never changes, to its field, so that a field can be renamed freely.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from pca_xp._core.options import Options
 from pca_xp._core.report import FitReport, SolverAttempt
 from pca_xp._data.factor import certify_scatter_matrix, compute_triangular_factor
 from pca_xp._data.frames import FeatureNames, NonStringLabel
-from pca_xp._data.statistics import SufficientStatistics
+from pca_xp._data.statistics import SufficientStatistics, convert_to_sample_count
 from pca_xp._fit.state import FitState
 from pca_xp._fit.stream import ErrorBudget, StatisticsAccumulator
 from pca_xp._model.model import MIXING_NAMES, ColumnStatistics, HostVectors, Model
@@ -83,17 +83,20 @@ _OPTIONAL_MODEL_ENTRIES: State = {
 }
 
 
-def validate_pickle_version(state: State) -> None:
-    if state.get("version") != PICKLE_VERSION:
+def read_pickled_state(state: State, upgrade: Callable[[State], State]) -> State:
+    """Return `state` in the current version. `upgrade` converts one that has no version."""
+    state = state if "version" in state else upgrade(state)
+    if state["version"] != PICKLE_VERSION:
         raise ValueError(
-            f"This pickle has format version {state.get('version')}, but this release reads "
+            f"This pickle has format version {state['version']}, but this release reads "
             f"version {PICKLE_VERSION}. Upgrade pca-xp."
         )
+    return state
 
 
 def encode_model(model: Model) -> State:
     """Return the record of `model`. Only its components remain on their device."""
-    backend = model.backend
+    backend, weight_sum = model.backend, model.weight_sum
     dtype = f"float{backend.get_bits(model.dtype)}"
     own = _encode_fields(model.read_host_vectors(), MODEL_VECTOR_KEYS)
     own |= {key: backend.to_host(a) for key, a in model.get_arrays().items() if key in MIXING_NAMES}
@@ -106,6 +109,7 @@ def encode_model(model: Model) -> State:
         "components": backend.detach(model.components),
         "vectors": vectors,
         **_encode_fields(model, MODEL_SCALAR_KEYS),
+        "n_samples": weight_sum if weight_sum.ndim else convert_to_sample_count(weight_sum),
         "attempts": [_encode_fields(attempt, _ATTEMPT_KEYS) for attempt in model.report.attempts],
         "kernel_failures": list(model.report.kernel_failures),
     }
@@ -113,7 +117,7 @@ def encode_model(model: Model) -> State:
 
 def decode_model(record: State) -> Model:
     """Return the model of `record`, which may lack the solver, the report and optional vectors."""
-    record = _OPTIONAL_MODEL_ENTRIES | record
+    record = _OPTIONAL_MODEL_ENTRIES | record | {"n_samples": np.array(record["n_samples"], float)}
     vectors = {key: vector.astype(np.float64) for key, vector in record["vectors"].items()}
     host_vectors = _decode_fields({"scale": None, "resolved": None, **vectors}, MODEL_VECTOR_KEYS)
     attempts = (SolverAttempt(**_decode_fields(a, _ATTEMPT_KEYS)) for a in record["attempts"])
@@ -162,6 +166,7 @@ def encode_statistics(statistics: SufficientStatistics) -> State:
     factor = compute_triangular_factor(statistics)
     return {
         **_encode_fields(statistics, _STATISTICS_KEYS),
+        "weight": float(statistics.weight_sum),
         "resolution": np.where(statistics.is_integer, -1, 1) * statistics.constant_thresholds,
         "factor": factor,
         "like": prototype,
@@ -176,7 +181,7 @@ def decode_statistics(state: State) -> SufficientStatistics:
         constant_thresholds=abs(state["resolution"]),
         is_integer=state["resolution"] < 0,
         factor=state.get("factor"),  # which 0.2.0 lacks
-        **_decode_fields(state, _STATISTICS_KEYS),
+        **_decode_fields(state | {"weight": np.array(state["weight"], float)}, _STATISTICS_KEYS),
     )
     return certify_scatter_matrix(statistics)
 
@@ -226,9 +231,9 @@ def _encode_accumulator(accumulator: StatisticsAccumulator) -> State:
 
 def _decode_accumulator(state: State) -> StatisticsAccumulator:
     return StatisticsAccumulator(
-        decode_options(state["options"]),
-        decode_statistics(state["statistics"]),
-        ErrorBudget(**_decode_fields(state["error_budget"], _BUDGET_KEYS)),
+        options=decode_options(state["options"]),
+        statistics=decode_statistics(state["statistics"]),
+        error_budget=ErrorBudget(**_decode_fields(state["error_budget"], _BUDGET_KEYS)),
     )
 
 
@@ -285,7 +290,7 @@ def decode_stream(
         is_exhausted=status == 1,
         kernel_name="resumed" if error_bound else None,
     )
-    return StatisticsAccumulator(options, decode_statistics(record), budget)
+    return StatisticsAccumulator(options, statistics=decode_statistics(record), error_budget=budget)
 
 
 def _encode_fields(value: object, keys: Mapping[str, str]) -> State:

@@ -21,4 +21,6 @@ class WineDataset(NamedTuple):
 def load_wine() -> WineDataset:
     header, *lines = (resources.files(__name__) / "wine.csv").read_text("utf-8").splitlines()
     table = np.loadtxt(lines, delimiter=",")
-    return WineDataset(table[:, 1:], table[:, 0].astype(int), header.split(",")[1:])
+    return WineDataset(
+        data=table[:, 1:], cultivar=table[:, 0].astype(int), feature_names=header.split(",")[1:]
+    )

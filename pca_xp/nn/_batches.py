@@ -11,11 +11,11 @@ from pca_xp._backends.arrays import Array
 from pca_xp._backends.registry import get_backend
 from pca_xp._core.errors import NonFiniteError
 from pca_xp._data.dense import DenseSource, RowSubsetSource
+from pca_xp._data.dispatch import create_training_source
 from pca_xp._data.frames import FeatureNames, extract_values_and_names
 from pca_xp._data.source import Source
 from pca_xp._data.stored import create_row_source
 from pca_xp._data.validation import convert_to_dense, validate_not_nested
-from pca_xp._estimator.arguments import create_training_source
 
 
 class Batch(NamedTuple):
@@ -71,7 +71,7 @@ def open_rows(batch: Batch, dim: int, feature_count: int, *, is_stream: bool) ->
     if weights is not None:
         weights = _flatten_samples(weights, "sample_weight", sample_shape)
     if mask is None:
-        yield Rows(source, names, weights)
+        yield Rows(source, feature_names=names, sample_weight=weights)
         return
     if source.array is None:
         raise ValueError("mask requires dense input. Select the rows, or pass sample_weight.")
@@ -89,7 +89,7 @@ def open_rows(batch: Batch, dim: int, feature_count: int, *, is_stream: bool) ->
             source = DenseSource(backend.take_rows(source.array, own_indices), backend)
         else:
             source = RowSubsetSource(source.array, own_indices, backend)
-        yield Rows(source, names, weights)
+        yield Rows(source, feature_names=names, sample_weight=weights)
     except NonFiniteError as error:
         row, column = error.index
         raise NonFiniteError((int(indices[row]), column), error.is_nan) from None

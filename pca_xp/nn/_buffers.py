@@ -78,7 +78,7 @@ def encode_buffers(
         buffers = {
             "components": model.components,
             **{key: getattr(model, field) for key, field in MODEL_VECTOR_KEYS.items()},
-            "n_samples": create_tensor(model.weight_sum),
+            "n_samples": create_tensor(float(model.weight_sum)),
             "floor": create_tensor(model.floor),
             "whitening": create_tensor([kind + StateFlags.FLOAT64 * (bits == 64), sqrt_eps]),
         }
@@ -101,7 +101,7 @@ def create_placeholder_model(component_count: int, feature_count: int) -> Model:
         singular_values=np.ones(component_count),
         discarded_norm=np.ones(1),
     )
-    return Model.create(components, vectors, weight_sum=2, floor=0)
+    return Model.create(components, vectors, weight_sum=np.array(2.0), floor=0)
 
 
 def decode_buffers(buffers: Mapping[str, Array], dtype: object) -> Model:
@@ -110,11 +110,10 @@ def decode_buffers(buffers: Mapping[str, Array], dtype: object) -> Model:
     if (vectors["scale"] == 1).all():
         del vectors["scale"]
     is_unknown = vectors.get("resolved", np.zeros(1)) < 0
-    weight_sum = buffers["n_samples"].item()
     record = {
         "components": buffers["components"].to(dtype),
         "vectors": vectors,
-        "n_samples": int(weight_sum) if float(weight_sum).is_integer() else weight_sum,
+        "n_samples": buffers["n_samples"].item(),
         "floor": buffers["floor"].item(),
         "max_whitening_count": int(is_unknown.argmax()) if is_unknown.any() else None,
     }
@@ -137,10 +136,8 @@ def find_state_error(
             )
         if key in state and not state[key].isfinite().all():
             return f"{key} is not finite. Save the state without casting it to half precision"
-    (kind, sqrt_eps), (layer_kind, layer_sqrt_eps) = (
-        state["whitening"].tolist(),
-        _encode_whitening(whitening),
-    )
+    (kind, sqrt_eps) = state["whitening"].tolist()
+    (layer_kind, layer_sqrt_eps) = _encode_whitening(whitening)
     kind = int(kind) & 3
     is_same = kind == layer_kind and math.isclose(sqrt_eps, layer_sqrt_eps, rel_tol=0.01)
     if state["n_samples"].item() and not is_same:

@@ -316,7 +316,7 @@ class ActivationCollector:
         return rows, None if mask is None else mask.flatten()
 
     def _create_stream(self, loaded: StatisticsAccumulator | None = None) -> ActivationStream:
-        accumulator = loaded or StatisticsAccumulator(None)
+        accumulator = loaded or StatisticsAccumulator(options=None)
         budget = revalidate_budget(accumulator.statistics, accumulator.error_budget, self._options)
         # Without options every product is in float64: no rank knows the eigenvalues of the whole.
         options = self._options if get_rank_among_several() is None else None

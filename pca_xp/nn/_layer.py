@@ -10,21 +10,20 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from pca_xp._backends.executor import create_progress_bar
+from pca_xp._backends.executor import progress as show_progress
 from pca_xp._backends.registry import get_backend
 from pca_xp._backends.torch_autograd import is_wrapped
 from pca_xp._core.entry import entry_point, get_lock
 from pca_xp._core.errors import InvalidStateError, RangeError
 from pca_xp._core.options import Options, validate_integer, validate_whitening
-from pca_xp._core.progress import create_progress_bar
-from pca_xp._core.progress import progress as show_progress
 from pca_xp._core.report import FitReport
-from pca_xp._data.dispatch import attach_sample_weight, create_source
+from pca_xp._data.dispatch import create_source
 from pca_xp._data.validation import validate_not_nested
 from pca_xp._estimator import pca as estimator
 from pca_xp._estimator.arguments import validate_component_indices
-from pca_xp._fit.pipeline import fit_source
 from pca_xp._fit.planner import create_options
-from pca_xp._fit.state import FitState, add_batch
+from pca_xp._fit.state import FitState, add_batch, fit_on_device
 from pca_xp._model.model import ColumnStatistics, Model
 from pca_xp._model.ranges import select_working_dtype
 from pca_xp._model.transforms import (
@@ -40,7 +39,7 @@ from pca_xp._storage.records import (
     decode_column_statistics,
     decode_fit_state,
     encode_fit_state,
-    validate_pickle_version,
+    read_pickled_state,
 )
 from pca_xp.distributed import get_rank_among_several, merge_streams
 from pca_xp.nn._batches import Batch, iterate_batches, open_rows, validate_feature_axis
@@ -240,10 +239,8 @@ class PCA(torch.nn.Module):
             If the samples are invalid, or `mask` or `sample_weight` accompanies an iterable.
         """
         process_group = None if _is_local(process_group) else process_group
-        is_tensor, whole = (
-            (torch.is_tensor(data) or hasattr(data, "shape")) and not extract,
-            Batch(data, mask, sample_weight),
-        )
+        is_tensor = (torch.is_tensor(data) or hasattr(data, "shape")) and not extract
+        whole = Batch(data, mask, sample_weight)
         if not is_tensor and (mask is not None or sample_weight is not None):
             raise ValueError(
                 "mask and sample_weight describe one tensor. For batches, pass a function "
@@ -434,10 +431,8 @@ class PCA(torch.nn.Module):
         with get_lock(self):
             self._validate_fitted()
             model = self._decode_model()
-        backend, can_fold_mean = (
-            model.backend,
-            select_optimizations(model, self._whitening).can_fold_mean,
-        )
+        backend = model.backend
+        can_fold_mean = select_optimizations(model, self._whitening).can_fold_mean
         dtype = model.dtype if can_fold_mean else backend.accumulation_dtype
         with backend.enforce_full_precision():
             transform = create_forward_transform(
@@ -467,7 +462,13 @@ class PCA(torch.nn.Module):
     ) -> torch.Tensor:
         is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
         buffers, has_stream = self._buffers, self._stream is not None
-        buffer_map = BufferMap(name, buffers, self._whitening, self._options.standardize, indices)
+        buffer_map = BufferMap(
+            name,
+            buffers,
+            whitening=self._whitening,
+            is_standardized=self._options.standardize,
+            indices=indices,
+        )
         is_ready = not (is_traced or has_stream) and self._validated_count is buffers["n_samples"]
         if is_ready and self.dim == -1 and (result := buffer_map.map_few_samples(x)) is not None:
             return result
@@ -538,9 +539,7 @@ class PCA(torch.nn.Module):
 
     def _fit_tensor(self, batch: Batch) -> Model:
         with open_rows(batch, self.dim, self.in_features, is_stream=False) as rows:
-            source, _, weights = rows
-            with source.backend.enforce_full_precision():
-                return fit_source(attach_sample_weight(source, weights), self._options)
+            return fit_on_device(rows.source, rows.sample_weight, self._options, device=None)
 
     def _fit_batches(self, batches: Iterable[Batch], process_group: Any) -> tuple[Model, FitState]:
         """Return the model of all ranks, and the stream of this one."""
@@ -555,12 +554,8 @@ class PCA(torch.nn.Module):
     def _add_batch(
         self, stream: FitState | None, batch: Batch, options: Options | None
     ) -> FitState:
-        with open_rows(batch, self.dim, self.in_features, is_stream=True) as (
-            source,
-            names,
-            weights,
-        ):
-            return add_batch(stream, source, options, names, weights)
+        with open_rows(batch, self.dim, self.in_features, is_stream=True) as rows:
+            return add_batch(stream, rows.source, options, rows.feature_names, rows.sample_weight)
 
     def _accumulate_batches(
         self, batches: Iterable[Batch], options: Options | None, stream: FitState | None = None
@@ -780,9 +775,7 @@ class PCA(torch.nn.Module):
         }
 
     def __setstate__(self, state: State) -> None:
-        if "version" not in state:
-            state = upgrade_layer_state(state)
-        validate_pickle_version(state)
+        state = read_pickled_state(state, upgrade_layer_state)
         super().__setstate__(state["attributes"])
         self._set_parameters(state["parameters"])
         self._buffers.pop("folded_bias", None)  # which releases up to 0.2.0 stored

@@ -115,7 +115,9 @@ class BufferMap(NamedTuple):
         mean, matrix, scale = buffers.get(mean_key), buffers[matrix_key], None
         if self.is_standardized and mean_key and divides_by_scale(True, 8 * matrix.itemsize):
             scale = buffers["scale"]
-        return AffineTransform(mean, matrix, buffers.get(second_key), buffers[bias_key], scale)
+        return AffineTransform(
+            mean, matrix, second_factor=buffers.get(second_key), bias=buffers[bias_key], scale=scale
+        )
 
     def _get_projection(self, dtype: torch.dtype) -> tuple[Preprocessing, torch.Tensor]:
         keys = "shift", "offset", "scale", "components"

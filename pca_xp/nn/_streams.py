@@ -79,7 +79,7 @@ class DeviceStatistics:
         statistics = SufficientStatistics(
             backend=backend,
             bits=64 if self._is_factor else 32,
-            weight_sum=float(count),
+            weight_sum=np.array(count, np.float64),
             row_count=count,
             mean_high=mean_high,
             mean_low=mean_low,

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from pca_xp._backends.arrays import split_range
 from pca_xp._core.dtype_limits import HostArray
-from pca_xp._core.slicing import split_range
 from pca_xp._estimator.pca import PCA
 from pca_xp._estimator.rotation import RotatedComponents
 from pca_xp.plot._arguments import (

@@ -9,7 +9,7 @@ import pytest
 import pca_xp
 from pca_xp import PCA
 from pca_xp._backends.arrays import Block, Preprocessing
-from pca_xp._backends.fast_kernels import get_fast_kernels
+from pca_xp._backends.kernels import get_fast_kernels
 from pca_xp._backends.registry import override_backend
 from tests.fit.test_hard_inputs import HARD
 from tests.support.accuracy import assert_accuracy_guarantee, compute_error_ratios

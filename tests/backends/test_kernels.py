@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from pca_xp._backends.arrays import AffineTransform, Block, Preprocessing
-from pca_xp._backends.fast_kernels import get_fast_kernels, get_kernel_failures
-from pca_xp._backends.kernels import get_portable_kernels
+from pca_xp._backends.kernels import get_fast_kernels, get_kernel_failures, get_portable_kernels
 from tests.support.libraries import to_numpy
 
 SHAPES = [(1100, 7), (530, 70), (70, 141)]

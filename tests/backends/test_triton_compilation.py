@@ -11,7 +11,7 @@ from pca_xp._backends.registry import get_backend
 torch, triton = pytest.importorskip("torch"), pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget
 
-from pca_xp._backends.cuda import fused
+from pca_xp._backends.cuda import torch_ops
 
 # For one thread block, from the CUDA programming guide's table of compute capabilities.
 SHARED_MEMORY_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -31,7 +31,7 @@ class OfflineDriver:
         return GPUTarget("cuda", self._architecture, 32)
 
 
-class CompilingKernels(fused.FusedKernels):
+class CompilingKernels(torch_ops.FusedKernels):
     """Compiles each kernel instead of launching it."""
 
     def __init__(self, backend, architecture):
@@ -46,7 +46,7 @@ class CompilingKernels(fused.FusedKernels):
 
     def _launch_kernel(self, name, grid, *arguments, **options):
         options |= {"grid": grid, "warmup": True, "enable_fp_fusion": False}
-        metadata = fused._import_kernel(name).run(*arguments, **options).metadata
+        metadata = torch_ops._import_kernel(name).run(*arguments, **options).metadata
         self.shared_bytes[name] = max(metadata.shared, self.shared_bytes.get(name, 0))
 
 

@@ -109,6 +109,17 @@ def test_out_works_for_every_container(kind, monkeypatch):
 
 
 @pytest.mark.reference_costs
+def test_out_may_be_created_in_inference_mode(torch_xp):
+    import torch
+
+    x = torch_xp.asarray(X)
+    pca = PCA(3).fit(x)
+    with torch.inference_mode():
+        out = x.new_empty((len(x), 3))
+        assert pca.transform(x, out=out) is out
+    assert_allclose(to_numpy(out), PCA(3).fit_transform(X), atol=1e-9)
+
+
 def test_out_needs_no_copy_of_the_scores(set_block_bytes, tmp_path):
     set_block_bytes(1 << 15)
     x, pca = np.tile(X, (100, 1)), PCA().fit(X)

@@ -6,7 +6,6 @@ import pytest
 import pca_xp
 from pca_xp import PCA
 from pca_xp._fit import autodiff
-from pca_xp._solvers import shifted
 from tests.support.accuracy import SOLVERS
 from tests.support.matrices import make_matrix_with_spectrum
 
@@ -239,7 +238,7 @@ def test_a_large_backward_pass_iterates_and_matches_a_full_svd(shape, dtype):
     axes = torch.linalg.svd(reference - reference.mean(0), full_matrices=False).Vh[:4]
     (axes @ weights).square().cumsum(0).sum().backward()
     pca = PCA(4).fit(x)
-    with mock.patch.object(shifted, "_compute_all_eigenpairs", side_effect=AssertionError):
+    with mock.patch("pca_xp._solvers.lanczos._compute_all_eigenpairs", side_effect=AssertionError):
         (pca.components_.double() @ weights).square().cumsum(0).sum().backward()
     error = (x.grad - reference.grad).norm() / reference.grad.norm()
     assert error < (2e-3 if dtype == "float32" else 1e-7)

@@ -5,8 +5,8 @@ import pytest
 import scipy.sparse
 
 from pca_xp import PCA
-from pca_xp._backends.cost_model import create_cpu_cost_model
-from pca_xp._backends.hardware import Processor, detect_processor, get_host_memory_bytes
+from pca_xp._backends.cost_model import Processor, create_cpu_cost_model, detect_processor
+from pca_xp._backends.executor import get_host_memory_bytes
 from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._data.dispatch import create_source
 from pca_xp._fit.planner import create_options, create_plan

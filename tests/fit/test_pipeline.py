@@ -1,6 +1,7 @@
 """Plans, fallbacks and the fit report."""
 
 import dataclasses
+import sys
 
 import numpy as np
 import pytest
@@ -117,3 +118,22 @@ def test_a_dominant_mean_does_not_repeat_an_uncentered_fit_in_float64(xp, mean, 
     pca = PCA(20, center=False, standardize=standardize).fit(xp.asarray(x))
     assert [attempt.dtype for attempt in pca.fit_report_.attempts] == ["float32"]
     assert_accuracy_guarantee(pca, x, xp.asarray(x))
+
+
+def test_a_small_fit_makes_few_calls():
+    """Such a fit is all overhead, so each further layer would slow it."""
+    PCA(2).fit(X)  # fills the caches
+    pca, names, original = PCA(2), [], sys.getprofile()
+
+    def record_call(frame, event, _):
+        if event == "call" and frame.f_globals["__name__"].startswith("pca_xp"):
+            names.append(frame.f_code.co_qualname)
+
+    sys.setprofile(record_call)
+    try:
+        pca.fit(X)
+    finally:
+        sys.setprofile(original)
+    assert "compute_statistics" in names
+    # Once PyTorch's compiler is imported, one more call leaves it.
+    assert len(names) - names.count("entry_point.<locals>.run_in_context") <= 80, names

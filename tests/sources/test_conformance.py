@@ -13,7 +13,7 @@ from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._data.dense import RowSubsetSource
 from pca_xp._data.dispatch import create_source
 from pca_xp._data.first_pass import compute_statistics
-from pca_xp._data.partition import Partition
+from pca_xp._data.source import Partition
 from pca_xp._data.stored import SlicedSource
 from pca_xp._data.transferred import TransferSource
 

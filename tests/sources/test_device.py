@@ -15,7 +15,6 @@ from pca_xp import PCA
 from pca_xp._backends import transfer
 from pca_xp._backends.registry import override_backend
 from pca_xp._data import transferred
-from pca_xp._model import blockwise
 from tests.support.accuracy import assert_accuracy_guarantee
 from tests.support.libraries import open_library, to_numpy
 from tests.support.matrices import make_matrix_with_spectrum
@@ -59,8 +58,7 @@ class DeferredStreamOps:
 @pytest.fixture(params=["simulated", "torch-cuda", "cupy"])
 def device(request, monkeypatch):
     """A value of `device`, with blocks so small that `X` takes many."""
-    for module in transferred, blockwise:
-        monkeypatch.setattr(module, "MAX_BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr(transferred, "MAX_BLOCK_BYTES", 1 << 16)
     monkeypatch.setattr(transfer, "BUFFER_BYTES", 1 << 14)
     monkeypatch.setattr(transfer, "_MIN_BYTES_PER_THREAD", 1 << 12)
     if request.param == "simulated":

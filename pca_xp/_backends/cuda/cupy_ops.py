@@ -8,10 +8,9 @@ import cupyx
 import numpy as np
 from cupy.cuda import cublas
 
-from pca_xp._backends.arrays import Array, Block, Preprocessing
+from pca_xp._backends.arrays import Array, Block, Preprocessing, round_up
 from pca_xp._backends.cuda.split import ALIGNMENT, HalfDType
 from pca_xp._core.dtype_limits import HostArray
-from pca_xp._core.slicing import round_up
 
 # bfloat16 values are stored as their bits, because CuPy has the dtype only with ml_dtypes.
 _STORAGE_DTYPES = {"float16": np.dtype(np.float16), "bfloat16": np.dtype(np.uint16)}

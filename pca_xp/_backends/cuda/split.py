@@ -11,11 +11,17 @@ product. Long products are therefore computed in short runs, which are added wit
 
 from typing import Any, Literal, Protocol
 
-from pca_xp._backends.arrays import AffineTransform, Array, Block, Preprocessing
+from pca_xp._backends.arrays import (
+    AffineTransform,
+    Array,
+    Block,
+    Preprocessing,
+    divide_rounding_up,
+    split_range,
+)
 from pca_xp._backends.base import Backend
 from pca_xp._backends.kernels import PortableKernels
 from pca_xp._core.dtype_limits import RoundingError
-from pca_xp._core.slicing import divide_rounding_up, split_range
 
 MIN_COMPUTE_CAPABILITY = (8, 0)  # the first with bfloat16 tensor cores
 GRAM_RUN_LENGTH = 512
@@ -67,7 +73,7 @@ class SplitKernels(PortableKernels):
     def get_error_bound(self, *, is_formed: bool) -> RoundingError:
         # Truncation shrinks all entries by similar factors. Only the differences between those
         # factors, about a third of them, move a small eigenvalue by more than its own rtol.
-        truncation = RoundingError(0.0, 1e-6 if is_formed else 2e-6)
+        truncation = RoundingError(per_diagonal=0.0, per_eigenvalue=1e-6 if is_formed else 2e-6)
         return super().get_error_bound(is_formed=is_formed).combine_with(truncation)
 
     def estimate_gram_seconds(self, length: int, size: int, batch_size: int) -> float:

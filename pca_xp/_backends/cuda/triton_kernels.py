@@ -85,14 +85,10 @@ def multiply_gram_tiles(
     total = tl.zeros((tile, tile), tl.float32)
     for start in range(first, tl.minimum(first + part_length, length), step):
         offset = tl.multiple_of(start, step) * length_stride
-        left_high, right_high = (
-            tl.load(high + offset + left_offsets),
-            tl.load(high + offset + right_offsets),
-        )
-        left_low, right_low = (
-            tl.load(low + offset + left_offsets),
-            tl.load(low + offset + right_offsets),
-        )
+        left_high = tl.load(high + offset + left_offsets)
+        right_high = tl.load(high + offset + right_offsets)
+        left_low = tl.load(low + offset + left_offsets)
+        right_low = tl.load(low + offset + right_offsets)
         cross_terms = tl.dot(left_high.T, right_low, tl.dot(left_low.T, right_high))
         total += tl.dot(left_high.T, right_high, cross_terms)
     partials += tl.program_id(1).to(tl.int64) * size * size

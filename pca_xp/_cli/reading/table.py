@@ -10,10 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from pca_xp._backends.arrays import split_range
+from pca_xp._backends.executor import create_progress_bar
 from pca_xp._cli.reading.options import ReadOptions, select_columns
 from pca_xp._core.dtype_limits import HostArray
-from pca_xp._core.progress import create_progress_bar
-from pca_xp._core.slicing import split_range
 from pca_xp._data.frames import format_names
 
 _CACHED_BLOCK_ELEMENTS = 1 << 17
