@@ -99,7 +99,7 @@ class TorchBackend(TorchOps, Backend):
     linalg_class = TorchLinearAlgebra
     executor_class = TorchExecutor
     memory_errors = (MemoryError, torch.OutOfMemoryError)
-    describe_dtype = functools.cache(TorchOps.describe_dtype)  # type: ignore[assignment]
+    describe_dtype = functools.cache(TorchOps.describe_dtype)
 
     def __init__(self, xp: Any, device: Any) -> None:
         super().__init__(xp, device)

@@ -225,7 +225,7 @@ class LocalSource(Source):
         self.dtype = backend.get_working_dtype(stored_dtype)
         self.sqrt_weights: Array | None = None  # shape (..., n, 1)
         # It has no axis, or the shape (..., 1) if each matrix of a batch has its own weights.
-        self.weight_sum: HostArray = np.array(shape[-2], np.float64)[()]
+        self.weight_sum: HostArray = np.float64(shape[-2])  # type: ignore[assignment]
         self.positive_weight_row_count = shape[-2]
         self.origin = 0, 0  # the first row and column of a chunk within a larger matrix
 

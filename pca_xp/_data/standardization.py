@@ -57,7 +57,7 @@ def compute_column_scales(statistics: SufficientStatistics, *, center: bool) -> 
         return deviations
     # The rounding error of a large constant is scaled down to below the floor.
     floor = get_tolerance(statistics.bits).floor
-    neutral_scales = round_to_power_of_two(np.maximum(deviations / floor * 4, 1)) if center else 1
+    neutral_scales = round_to_power_of_two((deviations / floor * 4).clip(1)) if center else 1
     return np.where(statistics.is_constant, neutral_scales, deviations)
 
 

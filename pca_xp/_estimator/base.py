@@ -44,7 +44,7 @@ class Estimator:
     @fit_state_.setter
     def fit_state_(self, state: FitState) -> None:
         if "jax.tree_util" in sys.modules:
-            register_pytree_class(type(self))
+            register_pytree_class(type(self))  # type: ignore[arg-type]
         self._state = state
 
     @property

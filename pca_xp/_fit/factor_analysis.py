@@ -94,7 +94,7 @@ class _Likelihood:
         values, vectors = self.decompose_scaled_matrix(uniquenesses)
         variances = np.ones_like(values)  # of the model, along each eigenvector
         variances[: self.factor_count] = np.maximum(values[: self.factor_count], 1)
-        objective = np.log(uniquenesses).sum() + np.sum(np.log(variances) + values / variances)
+        objective = np.log(uniquenesses).sum() + (np.log(variances) + values / variances).sum()
         return float(objective), 1 - (values / variances) @ vectors**2
 
     def minimize_objective(self, start: HostArray, unexplained: HostArray) -> _Solution | None:

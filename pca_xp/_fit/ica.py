@@ -160,7 +160,7 @@ def _iterate(
         # To first order, the update is a Newton step with the curvatures of independent sources.
         gradient, curvatures = update - update.T, update.diagonal() + update.diagonal()[:, None]
         angles = gradient / np.maximum(curvatures, 1e-12)
-        change = float(np.sum(angles**2, axis=1).max()) / 2  # 1 − cos of a row's angle
+        change = float((angles**2).sum(axis=1).max()) / 2  # 1 − cos of a row's angle
         if count > _UNDAMPED_ITERATIONS:
             # The iteration oscillates, as it does for almost Gaussian sources. This step size is
             # from Barzilai and Borwein 1988, "Two-point step size gradient methods".

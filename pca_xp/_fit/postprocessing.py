@@ -113,7 +113,9 @@ def select_most_likely_count(
     def compute_log_gaps(larger: HostArray | float, smaller: HostArray | float) -> HostArray:
         # The Laplace approximation diverges at a tie, so a tie counts as its sampling error.
         gaps, sampling_error = larger - smaller, larger * (2 / sample_count) ** 0.5
-        return np.log(np.where(gaps > 100 * floor * larger, gaps, sampling_error))
+        is_distinct = gaps > 100 * floor * larger
+        gaps = np.where(is_distinct, gaps, sampling_error)
+        return np.log(gaps)
 
     best_count, best_evidence = 1, -math.inf
     log_prior = kept_gap_sum = all_gap_sum = 0.0  # each gains one term for each component

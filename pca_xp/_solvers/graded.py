@@ -217,7 +217,8 @@ def _decorrelate_scores(
     for _ in range(12):
         scores = vectors @ rows.T / singular_values[:, None]
         triangle = np.linalg.qr(scores.T, mode="r")
-        overlaps = np.triu(triangle / triangle.diagonal()[:, None], 1).T
+        multiples: HostArray = triangle / triangle.diagonal()[:, None]
+        overlaps = np.triu(multiples, 1).T
         if abs(overlaps).max(initial=0) < 1e-11:
             break
         vectors = vectors - (overlaps * ratios) @ vectors

@@ -144,10 +144,10 @@ def compute_max_residual_ratio(
     tolerance = problem.stopping_tolerance
     value_tolerances = tolerance.compute_eigenvalue_tolerance(ritz_values, max_eigenvalue)
     # The error of a Ritz value is at most its residual, and about residual²/gap.
-    permitted = np.minimum(
-        np.maximum(np.sqrt(value_tolerances * gaps / 12), value_tolerances / 40),
-        0.8 * tolerance.compute_residual_tolerance(ritz_values, max_eigenvalue),
-    )
+    for_gaps = (value_tolerances * gaps / 12) ** 0.5
+    for_values = np.maximum(for_gaps, value_tolerances / 40)
+    for_vectors = 0.8 * tolerance.compute_residual_tolerance(ritz_values, max_eigenvalue)
+    permitted = np.minimum(for_values, for_vectors)
     error_bound = compute_ritz_error_bound(operator, ritz_values)
     if not problem.tol and not problem.is_within_tolerance(ritz_values, error_bound):
         if ritz_values.ndim > 1 or operator.can_promote:

@@ -57,10 +57,9 @@ def solve_and_refine(
     if isinstance(remainder, Abort):
         return remainder._replace(iteration_count=iteration_count)
     remaining_vectors = subspace.embed_coordinates(remainder.eigenvectors)
+    remaining_values = remainder.eigenvalues.clip(max=locked_values[-1])
     return EigenResult(
-        eigenvalues=np.concatenate(
-            [locked_values, np.minimum(remainder.eigenvalues, locked_values[-1])]
-        ),
+        eigenvalues=np.concatenate([locked_values, remaining_values]),
         eigenvectors=matrix.backend.xp.concat([locked_vectors, remaining_vectors]),
         discarded_sum_of_squares=remainder.discarded_sum_of_squares,
         error_bound=result.error_bound,
