@@ -2,40 +2,31 @@
 
 import argparse
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from pca_xp import PCA, RotatedComponents
-from pca_xp._backends.registry import get_backend_by_name, list_installed_libraries
+from pca_xp import PCA, RotatedComponents, load
+from pca_xp._backends.base import Backend
+from pca_xp._backends.numpy import NUMPY_BACKEND
+from pca_xp._backends.registry import (
+    find_accelerator_backend,
+    get_backend_by_name,
+    list_installed_libraries,
+)
 from pca_xp._bench.report import format_columns
-from pca_xp._cli.computation import (
-    fit_table,
-    load_model,
-    report_nonfinite_location,
-    select_command_backend,
-)
-from pca_xp._cli.outputs import (
-    SCORE_SUFFIXES,
-    list_component_names,
-    stage_outputs,
-    validate_model_path,
-    validate_suffix,
-    write_loadings,
-    write_scores,
-)
-from pca_xp._cli.plots import (
-    PLOT_SUFFIXES,
-    REPORT_SUFFIXES,
-    write_plots,
-    write_report,
-    write_table_plots,
-)
+from pca_xp._cli import outputs, plots
 from pca_xp._cli.reading import format_input_name, read_table
 from pca_xp._cli.reading.options import ReadOptions
-from pca_xp._cli.reading.table import Table
+from pca_xp._cli.reading.table import Table, format_missing_value
 from pca_xp._core.atomic_write import write_atomically
+from pca_xp._core.dtype_limits import HostArray, split_mean
+from pca_xp._core.errors import NonFiniteError
+from pca_xp._data.frames import format_component_names
+from pca_xp._estimator.pca import create_estimator
 from pca_xp._wine import load_wine
 
 _MIN_DOMINANT_VARIANCE_RATIO = 0.8
@@ -44,14 +35,14 @@ _MIN_DOMINANT_VARIANCE_RATIO = 0.8
 def run_fit(arguments: argparse.Namespace) -> None:
     """Fit a file, write the requested outputs, and print the variance table."""
     _validate_fit_arguments(arguments)
-    backend = select_command_backend(arguments.backend, arguments.device)
+    backend = _select_backend(arguments.backend, arguments.device)
     options = ReadOptions.from_arguments(arguments)
     options = replace(options, imputation_hint="To estimate it instead, pass --missing impute.")
     if arguments.missing == "impute":
         options = replace(options, missing_policy="keep", keeps_empty_rows=True)
-    option_names = "output", "scores", "loadings", "plot", "report"
-    with stage_outputs([arguments.file], [getattr(arguments, n) for n in option_names]) as paths:
-        model_path, scores_path, loadings_path, plot_path, report_path = paths
+    paths = [getattr(arguments, n) for n in ("output", "scores", "loadings", "plot", "report")]
+    with outputs.stage_outputs([arguments.file], paths) as temporary_paths:
+        model_path, scores_path, loadings_path, plot_path, report_path = temporary_paths
         table = read_table(arguments.file, options)
         if arguments.missing == "impute" and (notes := _describe_imputation(table)):
             if not (isinstance(arguments.k, int) or arguments.k == "parallel"):
@@ -60,6 +51,10 @@ def run_fit(arguments: argparse.Namespace) -> None:
                     "-k 2, or -k parallel."
                 )
             table = replace(table, notes=(*table.notes, *notes))
+        if table.offsets is not None and arguments.no_center:
+            # The offsets are then part of the data, and only NumPy has a dtype that holds the sums.
+            values, backend = table.values + table.offsets.astype(np.longdouble), NUMPY_BACKEND
+            table = replace(table, values=values, offsets=None)
         pca = PCA(
             arguments.k,
             center=not arguments.no_center,
@@ -67,21 +62,23 @@ def run_fit(arguments: argparse.Namespace) -> None:
             whiten=arguments.whiten,
             missing=arguments.missing,
         )
-        with report_nonfinite_location(arguments.file, table, options):
-            pca = fit_table(table, pca.get_params(), backend)
+        with _report_nonfinite_location(arguments.file, table, options):
+            pca.set_params(device=backend).fit(table.values)
         rotation = pca.rotate_components(arguments.rotate) if arguments.rotate else None
         advice = _describe_dominant_feature(pca, table)
-        if model_path:
-            pca.save(model_path)
         if scores_path:
-            write_scores(scores_path, pca, table, backend, arguments.rotate)
+            outputs.write_scores(scores_path, pca, rotation, table)
+        pca.set_params(device=None)  # the other outputs are computed on the host
+        if model_path:
+            names = tuple(table.feature_names) if table.feature_names and table.has_header else None
+            _copy_estimator(pca, table.offsets, names).save(model_path)
         if loadings_path:
-            write_loadings(loadings_path, rotation or pca, table.feature_names)
+            outputs.write_loadings(loadings_path, pca, rotation, table)
         if plot_path:
-            write_table_plots(plot_path, pca, table)
+            plots.write_table_plots(plot_path, pca, table)
         if report_path:
             input_name = format_input_name(Path(arguments.file.name))
-            write_report(report_path, pca, table, arguments.rotate, input_name, advice)
+            plots.write_report(report_path, pca, rotation, table, input_name, advice)
     paragraphs = [table.format_report(), str(pca.summary()), advice]
     if arguments.k == "parallel":
         paragraphs.append(f"Parallel analysis selected {pca.n_components_} component(s).")
@@ -96,17 +93,17 @@ def run_fit(arguments: argparse.Namespace) -> None:
 
 def run_transform(arguments: argparse.Namespace) -> None:
     """Write the scores of a file under a saved model."""
-    validate_suffix(arguments.output, SCORE_SUFFIXES)
-    backend = select_command_backend(arguments.backend, arguments.device)
+    outputs.validate_suffix(arguments.output, outputs.SCORE_SUFFIXES)
+    backend = _select_backend(arguments.backend, arguments.device)
     input_paths = arguments.file, arguments.model
-    with stage_outputs(input_paths, [arguments.output]) as (scores_path,):
+    with outputs.stage_outputs(input_paths, [arguments.output]) as (scores_path,):
         assert scores_path is not None
-        pca, feature_names = load_model(arguments.model)
+        pca = load(arguments.model)
         options = replace(
             ReadOptions.from_arguments(arguments),
             imputation_hint="A model that was fitted with imputation accepts such rows.",
             keeps_empty_rows=True,
-            feature_names=feature_names,
+            feature_names=pca.fit_state_.feature_names,  # which may be labels such as years
             feature_count=pca.n_features_in_,
         )
         if pca.missing == "impute" and options.missing_policy == "error":
@@ -122,14 +119,17 @@ def run_transform(arguments: argparse.Namespace) -> None:
             location = table.format_row(int(table.is_empty_row.argmax()))
             count = table.is_empty_row.sum()
             notes = [f"{count:,} empty row(s) have NaN as scores; the first is {location}"]
-        with report_nonfinite_location(arguments.file, table, options):
-            write_scores(scores_path, pca, table, backend, arguments.rotate)
+        pca = _copy_estimator(pca, None if table.offsets is None else -table.offsets, None)
+        pca.set_params(device=backend)
+        rotation = pca.rotate_components(arguments.rotate) if arguments.rotate else None
+        with _report_nonfinite_location(arguments.file, table, options):
+            outputs.write_scores(scores_path, pca, rotation, table)
     print(table.format_report(), *notes, sep="\n")
 
 
 def run_demo(arguments: argparse.Namespace) -> None:
     """Fit the wine table on each installed backend, and plot the last fit."""
-    validate_suffix(arguments.plot, PLOT_SUFFIXES)
+    outputs.validate_suffix(arguments.plot, plots.PLOT_SUFFIXES)
     wine = load_wine()
     print("Wine (Forina et al.): 178 wines, 13 measurements, standardized")
     for library_name in list_installed_libraries():
@@ -143,7 +143,7 @@ def run_demo(arguments: argparse.Namespace) -> None:
     plot_path = arguments.plot or _find_unused_plot_path()
     try:
         with write_atomically(plot_path) as temporary_path:
-            write_plots(
+            plots.write_plots(
                 temporary_path, pca, wine.data, wine.cultivar, wine.feature_names, "cultivar"
             )
         print(f"\nThe plots are in {plot_path}")
@@ -154,11 +154,11 @@ def run_demo(arguments: argparse.Namespace) -> None:
 
 
 def _validate_fit_arguments(arguments: argparse.Namespace) -> None:
-    validate_suffix(arguments.scores, SCORE_SUFFIXES)
-    validate_suffix(arguments.loadings, SCORE_SUFFIXES)
-    validate_suffix(arguments.plot, PLOT_SUFFIXES)
-    validate_suffix(arguments.report, REPORT_SUFFIXES)
-    validate_model_path(arguments.output)
+    outputs.validate_suffix(arguments.scores, outputs.SCORE_SUFFIXES)
+    outputs.validate_suffix(arguments.loadings, outputs.SCORE_SUFFIXES)
+    outputs.validate_suffix(arguments.plot, plots.PLOT_SUFFIXES)
+    outputs.validate_suffix(arguments.report, plots.REPORT_SUFFIXES)
+    outputs.validate_model_path(arguments.output)
     if arguments.missing == "impute" and arguments.missing_policy == "drop":
         raise ValueError("--missing impute conflicts with --drop-missing. Pass one of them.")
     if arguments.rotate and arguments.output and arguments.scores:
@@ -166,6 +166,46 @@ def _validate_fit_arguments(arguments: argparse.Namespace) -> None:
             "-o saves the model without its rotation, so it would not reproduce the --scores of "
             f"--rotate. Omit --scores, then run 'pca-xp transform --rotate {arguments.rotate}'."
         )
+
+
+def _select_backend(library_name: str | None, device_name: str | None) -> Backend:
+    """Return the backend for --backend and --device. A device alone selects as `device=` does."""
+    if library_name is None and device_name not in (None, "cpu"):
+        return find_accelerator_backend(device_name)
+    return get_backend_by_name(library_name or "numpy", device_name)
+
+
+@contextmanager
+def _report_nonfinite_location(path: Path, table: Table, options: ReadOptions) -> Iterator[None]:
+    """Restate a NonFiniteError for the file at `path`. Reading a .npy file does not scan it."""
+    try:
+        yield
+    except NonFiniteError as error:
+        row, column = error.index
+        if np.isfinite(table.values[row, column]):  # it overflowed in the cast to the device
+            raise
+        location = f"{path}: {table.format_location(row, column)}"
+        if error.is_nan:
+            raise ValueError(format_missing_value(location, options)) from None
+        raise ValueError(f"{location} is infinite. Correct it.") from None
+
+
+def _copy_estimator(pca: PCA, offsets: HostArray | None, names: tuple[str, ...] | None) -> PCA:
+    """Return the fit of `pca` with these feature `names`, and with `offsets` added to its mean."""
+    state = pca.fit_state_
+    model = state.get_model()
+    if offsets is not None:
+        model = model.convert_arrays(NUMPY_BACKEND, np.dtype(np.float64))
+        high, low = model.mean_high[0], model.mean_low[0]
+        # `split_mean` is exact if its first argument is the larger one.
+        terms = np.where(abs(high) > abs(offsets), [high, offsets], [offsets, high])
+        high, error = split_mean(*terms)
+        high, low = split_mean(high, error + low)
+        model = replace(model, mean_high=high[None], mean_low=low[None], known_host_vectors=None)
+    parameters = pca.get_params() | {"device": None}
+    return create_estimator(
+        replace(state, feature_names=names, model=model, accumulator=None, parameters=parameters)
+    )
 
 
 def _describe_imputation(table: Table) -> list[str]:
@@ -198,7 +238,7 @@ def _describe_dominant_feature(pca: PCA, table: Table) -> str:
 
 def _format_rotation(rotation: RotatedComponents) -> str:
     ratios = rotation.explained_variance_ratio_
-    names = list_component_names(len(ratios), is_rotated=True)
+    names = format_component_names(len(ratios), "RC")
     columns = zip(names, ratios, np.cumsum(ratios), strict=True)
     rows = [(name, f"{ratio:.4f}", f"{cumulative:.4f}") for name, ratio, cumulative in columns]
     return format_columns([f"After {rotation.method}", "Share", "Cumulative"], rows)

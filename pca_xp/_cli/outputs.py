@@ -6,21 +6,22 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
 from pca_xp import PCA, RotatedComponents, progress
-from pca_xp._backends.base import Backend
-from pca_xp._cli.computation import compute_score_blocks
 from pca_xp._cli.reading import PARQUET_SUFFIXES, STANDARD_INPUT, TABLE_SUFFIXES
-from pca_xp._cli.reading.table import Table
+from pca_xp._cli.reading.table import Table, make_names_unique
 from pca_xp._core.atomic_write import write_atomically
 from pca_xp._core.dtype_limits import HostArray
-from pca_xp._core.errors import import_optional_dependency
+from pca_xp._core.errors import NonFiniteError, import_optional_dependency
+from pca_xp._data.frames import format_component_names
 
 SCORE_SUFFIXES = (".npy", ".csv", ".tsv", *PARQUET_SUFFIXES)
+_MAX_BLOCK_ELEMENTS = 1 << 24
 _SIGNAL_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"
 _SIGNALS = [getattr(signal, name) for name in _SIGNAL_NAMES if hasattr(signal, name)]
 
@@ -47,6 +48,17 @@ def validate_model_path(path: Path | None) -> None:
         is_model = start[4:9] == b"\0\0\0\0{"  # safetensors: a 64-bit length, then JSON
         if not is_model and re.search(rb"\d", start):
             raise ValueError(f"{path} is not a model, and may be a table. Pass another path to -o.")
+
+
+def validate_distinct_paths(input_paths: Sequence[Path], output_paths: Sequence[Path]) -> None:
+    input_paths = [Path("/dev/stdin") if path == STANDARD_INPUT else path for path in input_paths]
+    for index, path in enumerate(output_paths):
+        for other in *input_paths, *output_paths[:index]:
+            if other.is_dir() and other.resolve() in path.resolve().parents:
+                raise ValueError(f"{path} is inside the input {other}. Choose another path.")
+            both_exist = path.exists() and other.exists()
+            if path.samefile(other) if both_exist else path.resolve() == other.resolve():
+                raise ValueError(f"Writing {path} would overwrite {other}. Choose another path.")
 
 
 @contextmanager
@@ -81,59 +93,21 @@ def stage_outputs(
         _ignore_signals()  # all outputs are replaced, or none
 
 
-def write_scores(
-    path: Path, pca: PCA, table: Table, backend: Backend, rotation_method: str | None
-) -> None:
-    """Write the scores of `table` in the format that the suffix of `path` selects."""
-    names = list_component_names(pca.n_components_, is_rotated=bool(rotation_method))
-    if pca.whiten == "zca" and not rotation_method:
+def write_scores(path: Path, pca: PCA, rotation: RotatedComponents | None, table: Table) -> None:
+    """Write one row for each row of `table`. Raises NonFiniteError or RangeError."""
+    names = format_component_names(pca.n_components_, "RC" if rotation else "PC")
+    if pca.whiten == "zca" and not rotation:
         names = list(pca.get_feature_names_out())
-    blocks = compute_score_blocks(pca, table, backend, rotation_method)
-    if path.suffix.lower() == ".npy":
-        write_npy(path, blocks, len(table.values))
-    else:
-        _write_table(path, blocks, table.passthrough_columns, names)
+    blocks = _compute_score_blocks(pca, rotation, table)
+    _write_matrix(path, blocks, len(table.values), table.passthrough_columns, names)
 
 
-def write_loadings(
-    path: Path, components: PCA | RotatedComponents, feature_names: list[str] | None
-) -> None:
-    """Write one row for each feature, in the format that the suffix of `path` selects."""
-    loadings = components.loadings_
-    if path.suffix.lower() == ".npy":
-        write_npy(path, iter([loadings]), len(loadings))
-        return
-    names = feature_names or [f"column {index + 1}" for index in range(len(loadings))]
-    name_column = import_optional_dependency("pyarrow", "cli").table({"feature": names})
-    is_rotated = isinstance(components, RotatedComponents)
-    header = list_component_names(loadings.shape[1], is_rotated=is_rotated)
-    _write_table(path, iter([loadings]), name_column, header)
-
-
-def list_component_names(count: int, *, is_rotated: bool) -> list[str]:
-    return [f"{'RC' if is_rotated else 'PC'}{index + 1}" for index in range(count)]
-
-
-def _write_table(
-    path: Path, blocks: Iterator[HostArray], passthrough: Any, names: list[str]
-) -> None:
-    is_text = path.suffix.lower() not in PARQUET_SUFFIXES
-    batches = _attach_passthrough_columns(blocks, passthrough, names, is_text)
-    first_batch = next(batches)
-    with _open_table_writer(path, first_batch.schema) as writer:
-        for batch in itertools.chain([first_batch], batches):
-            writer.write_table(batch)
-
-
-def validate_distinct_paths(input_paths: Sequence[Path], output_paths: Sequence[Path]) -> None:
-    input_paths = [Path("/dev/stdin") if path == STANDARD_INPUT else path for path in input_paths]
-    for index, path in enumerate(output_paths):
-        for other in *input_paths, *output_paths[:index]:
-            if other.is_dir() and other.resolve() in path.resolve().parents:
-                raise ValueError(f"{path} is inside the input {other}. Choose another path.")
-            both_exist = path.exists() and other.exists()
-            if path.samefile(other) if both_exist else path.resolve() == other.resolve():
-                raise ValueError(f"Writing {path} would overwrite {other}. Choose another path.")
+def write_loadings(path: Path, pca: PCA, rotation: RotatedComponents | None, table: Table) -> None:
+    """Write one row for each feature of `table`."""
+    loadings = (rotation or pca).loadings_
+    name_column = {"feature": table.feature_names or make_names_unique([""] * len(loadings))}
+    names = format_component_names(pca.n_components_, "RC" if rotation else "PC")
+    _write_matrix(path, iter([loadings]), len(loadings), name_column, names)
 
 
 def write_npy(path: Path, blocks: Iterator[HostArray], row_count: int) -> None:
@@ -147,39 +121,67 @@ def write_npy(path: Path, blocks: Iterator[HostArray], row_count: int) -> None:
             file.write(np.ascontiguousarray(block).ravel().data)
 
 
-def _open_table_writer(path: Path, schema: Any) -> Any:
-    suffix = path.suffix.lower()
-    if suffix in PARQUET_SUFFIXES:
-        parquet = import_optional_dependency("pyarrow.parquet", "cli")
-        return parquet.ParquetWriter(path, schema, use_dictionary=False)
-    csv = import_optional_dependency("pyarrow.csv", "cli")
-    options = csv.WriteOptions(delimiter="\t" if suffix == ".tsv" else ",")
-    return csv.CSVWriter(path, schema, write_options=options)
+def _compute_score_blocks(
+    pca: PCA, rotation: RotatedComponents | None, table: Table
+) -> Iterator[HostArray]:
+    """Yield the scores of consecutive rows: NaN for an empty row, unless the model imputes."""
+    is_empty = None if pca.missing == "impute" else table.is_empty_row
+    for rows in table.iterate_row_slices("writing", _MAX_BLOCK_ELEMENTS):
+        block = table.values[rows]
+        empty_rows = np.flatnonzero([] if is_empty is None else is_empty[rows])
+        if len(empty_rows):
+            block = np.array(block)
+            block[empty_rows] = pca.mean_
+        try:
+            scores = (rotation or pca).transform(block)
+        except NonFiniteError as error:
+            row, column = error.index
+            raise NonFiniteError((rows.start + row, column), error.is_nan) from None
+        if len(empty_rows):
+            scores = np.array(scores)
+            scores[empty_rows] = np.nan
+        yield scores
 
 
-def _attach_passthrough_columns(
-    blocks: Iterator[HostArray], passthrough: Any, score_names: list[str], is_text: bool
-) -> Iterator[Any]:
-    """Yield an Arrow table for each block: the row names and labels, then the scores."""
+def _write_matrix(
+    path: Path, blocks: Iterator[HostArray], row_count: int, name_columns: Any, names: list[str]
+) -> None:
+    """Write the stacked `blocks` in the format that the suffix of `path` selects.
+
+    A table format has the columns of `name_columns` first, and then those called `names`.
+    """
+    if (suffix := path.suffix.lower()) == ".npy":
+        write_npy(path, blocks, row_count)
+        return
     pa = import_optional_dependency("pyarrow", "cli")
-    input_names = passthrough.column_names if passthrough else []
-    header = [f"{name} (input)" if name in score_names else name for name in input_names]
-    header += score_names
-    if is_text:
+    from pyarrow import csv, parquet
+
+    name_columns = pa.table(name_columns or {})
+    header = [f"{name} (input)" if name in names else name for name in name_columns.column_names]
+    header += names
+    if suffix in PARQUET_SUFFIXES:
+        open_writer = partial(parquet.ParquetWriter, use_dictionary=False)
+    else:
         header = _escape_formulas(pa.array(header)).to_pylist()
-    row_offset = 0
-    for block in blocks:
-        input_columns = passthrough.slice(row_offset, len(block)).columns if input_names else []
-        if is_text:
-            input_columns = [_escape_formulas(column.cast(pa.string())) for column in input_columns]
-        score_columns = np.ascontiguousarray(block.T, np.promote_types(block.dtype, np.float32))
-        yield pa.table([*input_columns, *score_columns], names=header)
-        row_offset += len(block)
+        options = csv.WriteOptions(delimiter="\t" if suffix == ".tsv" else ",")
+        open_writer = partial(csv.CSVWriter, write_options=options)
+    with ExitStack() as stack:
+        writer, row_offset = None, 0
+        for block in blocks:
+            columns = name_columns.slice(row_offset, len(block)).columns
+            if suffix not in PARQUET_SUFFIXES:
+                columns = [_escape_formulas(column.cast(pa.string())) for column in columns]
+            values = np.ascontiguousarray(block.T, np.promote_types(block.dtype, np.float32))
+            batch = pa.table([*columns, *values], names=header)
+            writer = writer or stack.enter_context(open_writer(path, batch.schema))
+            writer.write_table(batch)
+            row_offset += len(block)
 
 
 def _escape_formulas(strings: Any) -> Any:
     """Prefix an apostrophe to each string that a spreadsheet would evaluate as a formula."""
-    pc = import_optional_dependency("pyarrow.compute", "cli")
+    import pyarrow.compute as pc
+
     from pca_xp._cli.reading.cells import NUMBER_PATTERNS  # it imports PyArrow
 
     pattern = r"^(\s*[-=+@]|[\t\r])"

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pca_xp import PCA
-from pca_xp._cli.computation import shift_estimator
+from pca_xp import PCA, RotatedComponents
 from pca_xp._cli.reading.table import Table
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import import_optional_dependency
@@ -39,7 +38,7 @@ class _RowNames(Sequence[str]):
 
 
 def write_table_plots(path: Path, pca: PCA, table: Table) -> None:
-    indices, pca = _sample_row_indices(table), shift_estimator(pca, table)
+    indices = _sample_row_indices(table)
     labels = _select_labels(table, indices)
     write_plots(path, pca, table.values[indices], labels, table.feature_names, table.label_name)
 
@@ -71,15 +70,16 @@ def write_plots(
 
 
 def write_report(
-    path: Path, pca: PCA, table: Table, rotation_method: str | None, input_name: str, advice: str
+    path: Path,
+    pca: PCA,
+    rotation: RotatedComponents | None,
+    table: Table,
+    input_name: str,
+    advice: str,
 ) -> None:
     from pca_xp.plot._report import render_report  # imports Matplotlib, an optional dependency
 
     values, indices = table.values, _sample_row_indices(table)
-    if table.offsets is not None and not pca.center:  # the offsets are then part of the data
-        values = values + table.offsets
-    else:
-        pca = shift_estimator(pca, table)
     names = table.feature_names or [*map(table.format_feature, range(values.shape[1]))]
     page = render_report(
         pca,
@@ -89,7 +89,7 @@ def write_report(
         row_names=_RowNames(table, indices),
         labels=_select_labels(table, indices),
         label_name=table.label_name,
-        rotation=pca.rotate_components(rotation_method) if rotation_method else None,
+        rotation=rotation,
         title=f"PCA of {_escape_control_characters(input_name)}",
         notes=[*table.format_report().splitlines(), *filter(None, [advice])],
     )
