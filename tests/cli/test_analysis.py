@@ -54,6 +54,13 @@ def test_imputed_and_rotated_fit_matches_the_library(run_command, backend):
     assert_allclose(scores, rotation.transform(INCOMPLETE), atol=1e-6)
 
 
+def test_rotation_does_not_depend_on_the_mean_of_large_integers(run_command):
+    integers = (COMPLETE * 10).astype(np.int64)
+    text = format_csv(integers + np.array([0, 0, 0, 0, 0, 2**60]))
+    run_command("fit in.csv -k 2 --rotate varimax --loadings l.npy", text)
+    assert_allclose(np.load("l.npy"), PCA(2).fit(integers).rotate_components().loadings_)
+
+
 def test_parallel_analysis_selects_the_count(run_command):
     output = run_command("fit in.csv -k parallel --standardize", format_csv(COMPLETE))
     assert "Parallel analysis selected 2" in output
