@@ -21,7 +21,7 @@ from pca_xp._bench.report import format_columns
 from pca_xp._cli import outputs, plots
 from pca_xp._cli.reading import format_input_name, read_table
 from pca_xp._cli.reading.options import ReadOptions
-from pca_xp._cli.reading.table import Table, format_missing_value
+from pca_xp._cli.reading.table import Table, format_nonfinite_value
 from pca_xp._core.atomic_write import write_atomically
 from pca_xp._core.dtype_limits import HostArray, split_mean
 from pca_xp._core.errors import NonFiniteError
@@ -184,10 +184,7 @@ def _report_nonfinite_location(path: Path, table: Table, options: ReadOptions) -
         row, column = error.index
         if np.isfinite(table.values[row, column]):  # it overflowed in the cast to the device
             raise
-        location = f"{path}: {table.format_location(row, column)}"
-        if error.is_nan:
-            raise ValueError(format_missing_value(location, options)) from None
-        raise ValueError(f"{location} is infinite. Correct it.") from None
+        raise ValueError(f"{path}: {format_nonfinite_value(table, row, column, options)}") from None
 
 
 def _copy_estimator(pca: PCA, offsets: HostArray | None, names: tuple[str, ...] | None) -> PCA:

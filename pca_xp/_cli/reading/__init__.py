@@ -1,6 +1,6 @@
 """From a path and the command's options to a `Table`.
 
-`text` and `formats` open a file as a `TableSource`, and `assembly` makes a `Table` of it.
+`text` and `parquet` open a file as a `TableSource`, and `assembly` makes a `Table` of it.
 """
 
 from pathlib import Path
@@ -64,12 +64,12 @@ def _read_file(path: Path, options: ReadOptions) -> Table:
     if suffix == ".npy":
         return create_array_table(np.lib.format.open_memmap(path, "r"), options)
     import_optional_dependency("pyarrow", "cli")
-    from pca_xp._cli.reading import assembly, formats, text  # they import PyArrow
+    from pca_xp._cli.reading import assembly, parquet, text  # they import PyArrow
 
     if suffix in _SPREADSHEET_SUFFIXES:
-        return assembly.assemble_table(formats.open_spreadsheet(path, options), options)
+        return assembly.assemble_table(text.open_spreadsheet(path, options), options)
     if suffix in _BINARY_SUFFIXES:
-        source = formats.open_dataset(path, is_parquet=suffix in PARQUET_SUFFIXES)
+        source = parquet.open_dataset(path, is_parquet=suffix in PARQUET_SUFFIXES)
         return assembly.assemble_table(source, options)
     file_path = None if path == STANDARD_INPUT else path
     with text.open_text(file_path, _COMPRESSIONS.get(suffix), options) as source:

@@ -3,7 +3,7 @@
 import itertools
 import mmap
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,32 +24,29 @@ from pca_xp._cli.reading.table import (
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._data.frames import format_names
 
-_NO_FEATURE_MESSAGE = "no column is numeric. Pass a table of numbers, or its --delimiter."
-_MAX_TEXT_ROWS = 30  # above or below the data
 _STRING_DTYPES = pa.string(), pa.large_string()
 
 
 def assemble_table(source: TableSource, options: ReadOptions) -> Table:
-    first_batch = next(source.batches, None)
-    if first_batch is None:
-        raise ValueError("the file has no data rows. Pass a file with data.")
+    """Read `source`. Raises ValueError for a cell or a row that `options` do not resolve."""
     builder = _TableBuilder(source, options)
-    builder.parser.exclude_text_columns(first_batch)
-    batches = itertools.chain([first_batch], source.batches)
-    del first_batch
-    table = builder.build_table(batches)
+    table, has_missing_values = builder.build_table()
+    table = roles.drop_blank_rows(table, options.keeps_empty_rows and not options.transpose)
     if not options.keeps_totals:
         table = roles.drop_totals(table)
     if options.transpose:
         table = _transpose_table(table, source, options, builder.names)
-    return apply_missing_policy(table, options) if builder.has_missing_values else table
+    return apply_missing_policy(table, options) if has_missing_values else table
 
 
 class _TableBuilder:
     """Assigns each column its role: first from the options, and then from all of its values."""
 
     def __init__(self, source: TableSource, options: ReadOptions) -> None:
+        if (first_batch := next(source.batches, None)) is None:
+            raise ValueError("the file has no data rows. Pass a file with data.")
         self._source, self._options = source, options
+        self._batches = itertools.chain(iter([first_batch]), source.batches)
         self.names = names = make_names_unique(source.names or [""] * len(source.dtypes))
         indices, reasons = select_columns(names, options)
         self._label_index = None
@@ -76,45 +73,42 @@ class _TableBuilder:
                 reasons.setdefault(index, "not numeric")
             elif pa.types.is_integer(dtype) and roles.has_id_name(names[index]):
                 reasons.setdefault(index, roles.IDENTIFIER_REASON)
-        self._skip_reasons, self.has_missing_values = reasons, False
+        self._skip_reasons = reasons
         indices = [index for index in indices if index not in reasons]
-        self.parser = ColumnParser(source, names, indices, options.decimal_mark)
+        self._parser = ColumnParser(source, names, indices, first_batch, options.decimal_mark)
 
-    def build_table(self, batches: Iterator[Batch]) -> Table:
-        source, options, reasons = self._source, self._options, self._skip_reasons
-        values, row_columns = self._write_batches(batches)
+    def build_table(self) -> tuple[Table, bool]:
+        """Return the features of all rows, and whether any value is missing."""
+        source, parser, reasons = self._source, self._parser, self._skip_reasons
+        values, row_columns = self._write_batches()
         self._classify_text_columns(row_columns)
-        indices, row_numbers = self.parser.indices.tolist(), row_columns["number"]
-        names, offsets = (
-            [self.names[i] for i in indices],
-            np.nan_to_num(self.parser.offsets[indices]),
-        )
+        names, row_numbers = [self.names[i] for i in parser.indices], row_columns["number"]
+        offsets = np.nan_to_num(parser.offsets[parser.indices])
         table = Table(
-            values,
-            names,
-            lambda row: f"{source.row_unit} {row_numbers[row]}",
-            lambda position: format_column(names[position]),
-            offsets if offsets.any() else None,
+            values=values,
+            feature_names=names,
+            format_row=lambda row: f"{source.row_unit} {row_numbers[row]}",
+            format_feature=lambda position: format_column(names[position]),
+            offsets=offsets if offsets.any() else None,
             has_header=source.names is not None,
+            label_name=None if self._label_index is None else self.names[self._label_index],
             is_empty_row=row_columns["is_empty"].to_numpy(),
             header_description=source.header_description,
             notes=source.notes,
         )
         positions = self._find_features(table)
-        features = [indices[position] for position in positions]
-        self.has_missing_values = bool((self.parser.number_counts[features] < len(values)).any())
+        features = parser.indices[positions].tolist()
         table = replace(
             table,
             passthrough_columns=self._select_passthrough_columns(table, row_columns),
-            label_name=None if self._label_index is None else self.names[self._label_index],
             skip_reasons={self.names[index]: reason for index, reason in sorted(reasons.items())},
         )
-        table = table.select_features(positions, self._get_dtype(features))
-        return _drop_empty_rows(_drop_footnotes(table), options)
+        has_missing_values = bool((parser.number_counts[features] < len(values)).any())
+        return table.select_features(positions, self._get_dtype(features)), has_missing_values
 
-    def _write_batches(self, batches: Iterator[Batch]) -> tuple[HostArray, Any]:
+    def _write_batches(self) -> tuple[HostArray, Any]:
         """Return the parsed columns, and an Arrow table of those that may describe the rows."""
-        dtypes, dtype = self._source.dtypes, self._get_dtype(self.parser.indices.tolist())
+        dtypes, dtype = self._source.dtypes, self._get_dtype(self._parser.indices.tolist())
         indices = {*range(min(self._source.row_name_count + 1, len(dtypes))), self._label_index}
         fields = {i: (str(i), dtypes[i]) for i in indices if i is not None}
         schema = pa.schema([("number", pa.int64()), ("is_empty", pa.bool_()), *fields.values()])
@@ -124,10 +118,10 @@ class _TableBuilder:
                 columns = [batch.row_numbers, batch.is_empty, *map(batch.get_column, fields)]
                 stream.write(pa.record_batch(columns, schema=schema))
                 progress_bar.update(len(batch.row_numbers))
-                return np.ascontiguousarray(self.parser.parse_batch(batch), dtype)
+                return np.ascontiguousarray(self._parser.parse_batch(batch), dtype)
 
             with pa.ipc.new_stream(file, schema) as stream:
-                values = write_memmap(batches, process_batch)
+                values = write_memmap(self._batches, process_batch)
             file.flush()
             buffer = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         return values, pa.ipc.open_stream(buffer).read_all()
@@ -140,7 +134,7 @@ class _TableBuilder:
 
     def _classify_text_columns(self, row_columns: Any) -> None:
         """Skip each column that is mostly text. Raises ValueError for text in a numeric column."""
-        parser, first_index = self.parser, self._source.row_name_count
+        parser, first_index = self._parser, self._source.row_name_count
         for index, (number, examples) in sorted(parser.first_text.items(), key=lambda x: x[1][0]):
             counts = parser.number_counts[index], parser.text_counts[index]
             if self._is_automatic and not roles.is_mostly_numeric(*counts, examples):
@@ -158,15 +152,15 @@ class _TableBuilder:
                     f"{parser.format_cell(number, index)} contains {examples[0][:60]!r}, "
                     f"{problem}. Correct the cell, or exclude the column with --skip."
                 )
-                is_near_start = number < row_columns["number"][0].as_py() + _MAX_TEXT_ROWS
+                is_near_start = number < row_columns["number"][0].as_py() + roles.MAX_TEXT_ROWS
                 if is_near_start and self._source.header_description:
                     message += " If the data start later, pass --header-line or --data-line."
                 raise ValueError(message)
 
     def _find_features(self, table: Table) -> list[int]:
         """Skip identifiers and empty columns, and return the positions of the others."""
-        indices, options, reasons = self.parser.indices.tolist(), self._options, self._skip_reasons
-        is_empty = self.parser.number_counts == 0
+        indices, options, reasons = self._parser.indices.tolist(), self._options, self._skip_reasons
+        is_empty = self._parser.number_counts == 0
         if self._is_automatic and indices:
             first = 0 if indices[0] == self._source.row_name_count else None
             identifiers = roles.find_identifiers(table, first, options.transpose)
@@ -176,7 +170,7 @@ class _TableBuilder:
         if options.transpose or len(remaining) != options.feature_count:  # a model needs them all
             reasons.update({index: "empty" for index in remaining if is_empty[index]})
         if not (positions := [p for p, index in enumerate(indices) if index not in reasons]):
-            raise ValueError(_NO_FEATURE_MESSAGE)
+            raise ValueError("no column is numeric. Pass a table of numbers, or its --delimiter.")
         return positions
 
     def _select_passthrough_columns(self, table: Table, row_columns: Any) -> Any:
@@ -188,7 +182,7 @@ class _TableBuilder:
             if reasons.get(index) not in (None, "--skip", "label", "empty")
             and _can_name_rows(source.dtypes[index])
         }
-        for position, index in enumerate(self.parser.indices.tolist()):
+        for position, index in enumerate(self._parser.indices.tolist()):
             if not columns and reasons.get(index) == roles.COUNTER_REASON and table.offsets is None:
                 counter = pa.array(table.values[:, position], from_pandas=True)
                 columns[index] = counter.cast(pa.int64())
@@ -196,8 +190,8 @@ class _TableBuilder:
             columns[self._label_index] = row_columns[str(self._label_index)]
         indices = sorted(columns)
         names = [self.names[index] for index in indices]
-        if indices[:1] == [0] != [self._label_index] and source.names and not source.names[0]:
-            names[0] = ""
+        if 0 in columns and self._label_index != 0 and source.names and not source.names[0]:
+            names[0] = ""  # as in the file, instead of the generated name
         return pa.table([columns[index] for index in indices], names) if indices else None
 
 
@@ -217,33 +211,6 @@ def _find_model_indices(names: list[str], model_names: Sequence[str]) -> list[in
     if len(set(model_names)) < len(model_names):
         raise ValueError("the model has repeated feature names. Fit it again.")
     return [indices[name] for name in model_names]
-
-
-def _drop_footnotes(table: Table) -> Table:
-    """Drop the last rows from an empty one on, if none of them has a number."""
-    assert table.is_empty_row is not None
-    lacks_numbers = np.isnan(table.values[-_MAX_TEXT_ROWS:]).all(axis=1)
-    is_trailing = np.logical_and.accumulate(lacks_numbers[::-1])[::-1]
-    is_dropped = np.zeros(len(table.values), bool)
-    is_dropped[-_MAX_TEXT_ROWS:] = np.logical_or.accumulate(
-        is_trailing & table.is_empty_row[-_MAX_TEXT_ROWS:]
-    )
-    if not (is_footnote := is_dropped & ~table.is_empty_row).any():
-        return table
-    location = table.format_row(int(is_footnote.argmax()))
-    return table.drop_rows(is_dropped, f"Ignored the text from {location} on, as footnotes")
-
-
-def _drop_empty_rows(table: Table, options: ReadOptions) -> Table:
-    """Drop the empty rows at the end, and those between data unless the options keep them."""
-    is_empty = table.is_empty_row
-    assert is_empty is not None
-    is_trailing = np.logical_and.accumulate(is_empty[::-1])[::-1]
-    count = np.count_nonzero(is_empty & ~is_trailing)
-    if not count or (options.keeps_empty_rows and not options.transpose):
-        return table.drop_rows(is_trailing)
-    location = table.format_row(int(is_empty.argmax()))
-    return table.drop_rows(is_empty, f"Ignored {count:,} empty row(s); the first is {location}")
 
 
 def _transpose_table(

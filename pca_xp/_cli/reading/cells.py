@@ -106,36 +106,32 @@ def match_cells(text: Any, pattern: str) -> HostArray:
 class ColumnParser:
     """Converts columns to float64, with NaN for missing values and for text, and counts both.
 
-    A column that has text in the first batch cannot be a feature, so it is only counted. The first
+    A column that has text in `first_batch` cannot be a feature, so it is only counted. The first
     batch that contains a decimal mark determines it for all.
     """
 
     def __init__(
-        self, source: TableSource, names: list[str], indices: list[int], decimal_mark: str | None
+        self,
+        source: TableSource,
+        names: list[str],
+        indices: list[int],
+        first_batch: Batch,
+        decimal_mark: str | None,
     ) -> None:
         self._source, self._names, self._decimal_mark = source, names, decimal_mark
-        self.indices = np.array(indices, int)  # of the columns in a block
         # The following are indexed by the file's column.
         is_numeric = {dtype: is_numeric_dtype(dtype) for dtype in set(source.dtypes)}
         self._is_typed = np.array([is_numeric[dtype] for dtype in source.dtypes])
         self.number_counts, self.text_counts = np.zeros((2, len(names)), int)
         self.offsets = np.full(len(names), np.nan)  # NaN until a column has a value
         self.first_text: dict[int, tuple[int, list[str]]] = {}  # its row number, and examples
-
-    def exclude_text_columns(self, first_batch: Batch) -> None:
-        if len(indices := self.indices[~self._is_typed[self.indices]]):
-            text = normalize_cells(first_batch.get_text(indices))
-            self._find_text(first_batch, indices, text, _ANY_NUMBER_PATTERN)
-        self.indices = self.indices[self.text_counts[self.indices] == 0]
-        self.text_counts[:] = 0  # `parse_batch` counts this batch again
+        self._count_cells(first_batch, [index for index in indices if not self._is_typed[index]])
+        self.number_counts[:] = self.text_counts[:] = 0  # `parse_batch` counts this batch again
+        self.indices = np.array([index for index in indices if index not in self.first_text], int)
 
     def parse_batch(self, batch: Batch) -> HostArray:
         """Return the values of the columns at `indices`, less their `offsets`."""
-        text_indices = np.array(list(self.first_text), int)
-        if len(text_indices):
-            text = normalize_cells(batch.get_text(text_indices))
-            is_valid = self._find_text(batch, text_indices, text, _ANY_NUMBER_PATTERN)
-            self.number_counts[text_indices] += is_valid.reshape(-1, len(text_indices)).sum(axis=0)
+        self._count_cells(batch, text_indices := list(self.first_text))
         is_typed = self._is_typed[self.indices]
         is_parsed = ~is_typed & np.isin(self.indices, text_indices, invert=True)
         if is_parsed.any() and is_parsed.all():
@@ -155,6 +151,13 @@ class ColumnParser:
 
     def format_cell(self, row_number: int, index: int) -> str:
         return f"{self._source.row_unit} {row_number}, {format_column(self._names[index])}"
+
+    def _count_cells(self, batch: Batch, indices: list[int]) -> None:
+        """Count the numbers and the text of these columns, without converting them."""
+        if indices:
+            text = normalize_cells(batch.get_text(np.array(indices)))
+            is_valid = self._find_text(batch, np.array(indices), text, _ANY_NUMBER_PATTERN)
+            self.number_counts[indices] += is_valid.reshape(-1, len(indices)).sum(axis=0)
 
     def _parse_text(self, batch: Batch, indices: HostArray) -> HostArray:
         text = batch.get_text(indices)

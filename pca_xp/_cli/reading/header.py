@@ -35,9 +35,10 @@ def create_text_source(
     has_quoted_rows: bool = False,
 ) -> TableSource:
     """Find the header in the first chunk, which starts at --header-line if that is set."""
-    head = next(chunks, TextRows(np.zeros(0, int), pa.array([], pa.list_(pa.string()))))
+    head = next(chunks)
     indices = np.flatnonzero(~_find_blank_rows(head.cells))[:_MAX_SAMPLE_ROWS]
-    rows = list(map(_Row, head.numbers[indices].tolist(), head.cells.take(indices).to_pylist()))
+    sample = zip(head.numbers[indices].tolist(), head.cells.take(indices).to_pylist(), strict=True)
+    rows = [_Row(number=number, cells=cells) for number, cells in sample]
     label = None
     if options.transpose and options.label_column:
         label = next((row for row in rows if row.cells[0].strip() == options.label_column), None)
@@ -67,15 +68,15 @@ def create_text_source(
 
     batches = map(create_batch, itertools.chain([head], chunks))
     return TableSource(
-        names,
-        [pa.string()] * column_count,
-        (batch for batch in batches if len(batch.row_numbers)),
-        row_name_count,
-        row_unit,
-        delimiter,
-        f"names on {row_unit} {header.number}" if header else "no header",
-        tuple(notes),
-        label.cells if label else None,
+        names=names,
+        dtypes=[pa.string()] * column_count,
+        batches=(batch for batch in batches if len(batch.row_numbers)),
+        row_name_count=row_name_count,
+        row_unit=row_unit,
+        delimiter=delimiter,
+        header_description=f"names on {row_unit} {header.number}" if header else "no header",
+        notes=tuple(notes),
+        label_cells=label.cells if label else None,
     )
 
 
@@ -98,7 +99,7 @@ def _create_batch(chunk: TextRows, is_data: HostArray, column_count: int, row_un
             )
         rows = pc.list_slice(rows, 0, column_count)
     rows = rows if is_data.all() else rows.filter(is_data)
-    return Batch(numbers[is_data], is_empty[is_data], rows.flatten())
+    return Batch(row_numbers=numbers[is_data], is_empty=is_empty[is_data], cells=rows.flatten())
 
 
 def _find_blank_cells(cells: Any) -> HostArray:

@@ -1,4 +1,4 @@
-"""Which columns are text or identifiers, and which rows are totals, judged by their values."""
+"""Which columns are text or identifiers, and which rows are blank or totals, by their values."""
 
 import re
 from collections import Counter
@@ -13,6 +13,7 @@ from pca_xp._core.dtype_limits import HostArray
 
 COUNTER_REASON = "counts the rows; --columns includes it"
 IDENTIFIER_REASON = "identifier; --columns includes it"
+MAX_TEXT_ROWS = 30  # above or below the data
 _MIN_SEQUENCE_LENGTH = 5  # fewer values are often in order by chance
 _MIN_CODE_DIGITS = 7
 _MIN_INCREASING_FRACTION = 0.9  # several sorted lists may have been joined
@@ -99,6 +100,24 @@ def _are_keys(integers: HostArray, offset: float, is_order_a_clue: bool) -> bool
     is_shuffled = count > 2 * _MIN_SEQUENCE_LENGTH and low in (0, 1) and high - low == count - 1
     is_code = count > 2 and low > 0 and len(f"{low:.0f}") == len(f"{high:.0f}") >= _MIN_CODE_DIGITS
     return (is_sorted or is_shuffled or is_code) and len(np.unique(integers)) > 0.95 * count
+
+
+def drop_blank_rows(table: Table, keeps_empty_rows: bool) -> Table:
+    """Drop the last rows from an empty one on, if none of them has a number.
+
+    Drop the empty rows between data too, unless `keeps_empty_rows`.
+    """
+    assert table.is_empty_row is not None
+    is_empty, lacks_numbers, notes = table.is_empty_row, table.is_empty_row.copy(), []
+    lacks_numbers[-MAX_TEXT_ROWS:] = np.isnan(table.values[-MAX_TEXT_ROWS:]).all(axis=1)
+    is_trailing = np.logical_and.accumulate(lacks_numbers[::-1])[::-1]
+    is_dropped = np.logical_or.accumulate(is_trailing & is_empty)
+    if len(rows := np.flatnonzero(is_dropped & ~is_empty)):
+        notes.append(f"Ignored the text from {table.format_row(int(rows[0]))} on, as footnotes")
+    if not keeps_empty_rows and len(rows := np.flatnonzero(is_empty & ~is_dropped)):
+        is_dropped[rows], location = True, table.format_row(int(rows[0]))
+        notes.append(f"Ignored {len(rows):,} empty row(s); the first is {location}")
+    return table.drop_rows(is_dropped, *notes)
 
 
 def drop_totals(table: Table) -> Table:

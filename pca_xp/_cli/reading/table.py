@@ -126,7 +126,12 @@ def create_array_table(values: HostArray, options: ReadOptions) -> Table:
             f"the array has the shape {values.shape} and the dtype {values.dtype}. Pass real "
             "numbers in the shape (n, d)."
         )
-    table = Table(values, None, lambda row: f"row {row + 1}", lambda index: f"column {index + 1}")
+    table = Table(
+        values=values,
+        feature_names=None,
+        format_row=lambda row: f"row {row + 1}",
+        format_feature=lambda index: f"column {index + 1}",
+    )
     if options.selected_columns or options.skipped_columns:
         names = make_names_unique([""] * values.shape[1])
         indices, reasons = select_columns(names, options)
@@ -151,12 +156,16 @@ def apply_missing_policy(table: Table, options: ReadOptions) -> Table:
         is_incomplete &= ~table.is_empty_row
     if is_incomplete.any():
         row = int(is_incomplete.argmax())
-        location = table.format_location(row, int(np.isnan(table.values[row]).argmax()))
-        raise ValueError(format_missing_value(location, options))
+        feature = int(np.isnan(table.values[row]).argmax())
+        raise ValueError(format_nonfinite_value(table, row, feature, options))
     return table
 
 
-def format_missing_value(location: str, options: ReadOptions) -> str:
+def format_nonfinite_value(table: Table, row: int, feature: int, options: ReadOptions) -> str:
+    """Return the error message for a value that is missing or infinite."""
+    location = table.format_location(row, feature)
+    if np.isinf(table.values[row, feature]):
+        return f"{location} is infinite. Correct it."
     return (
         f"{location} has a missing value. Pass --drop-missing to drop such rows, or --skip to "
         f"exclude the column. {options.imputation_hint}"

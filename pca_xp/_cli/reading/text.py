@@ -1,4 +1,4 @@
-"""From delimited or whitespace-separated text to rows of cells."""
+"""From delimited text, whitespace-separated text or a spreadsheet to rows of cells."""
 
 import codecs
 import io
@@ -18,8 +18,10 @@ import pyarrow.csv
 
 from pca_xp._cli.reading.cells import NUMBER_PATTERNS, TableSource, is_missing, is_number
 from pca_xp._cli.reading.header import TextRows, create_text_source
-from pca_xp._cli.reading.options import WHITESPACE, ReadOptions
+from pca_xp._cli.reading.options import WHITESPACE, ReadOptions, find_index
 from pca_xp._core.dtype_limits import HostArray
+from pca_xp._core.errors import import_optional_dependency
+from pca_xp._data.frames import format_names
 
 _DELIMITERS = "\t;|,"  # by preference: a comma may also be a decimal mark
 _SAMPLE_CHARACTER_COUNT, _MIN_SAMPLE_LINES = 1 << 18, 30
@@ -34,14 +36,14 @@ def open_text(
 ) -> Iterator[TableSource]:
     """Open the file at `path`, or else standard input."""
     try:
-        encoding = codecs.lookup(options.encoding).name.replace("utf-8-sig", "utf-8")
+        encoding = codecs.lookup(options.encoding).name
     except LookupError as error:
         raise ValueError(f"{error}. Pass an --encoding such as cp1252 or utf-16.") from error
     with (
         path.open("rb") if path else sys.stdin.buffer as stream,
         io.TextIOWrapper(
             pa.input_stream(stream, compression) if compression else stream,
-            encoding.replace("utf-8", "utf-8-sig"),
+            "utf-8-sig" if encoding == "utf-8" else encoding,
             errors="surrogateescape",  # an undecodable byte raises later, where its line is known
         ) as file,
     ):
@@ -50,9 +52,44 @@ def open_text(
         lines += itertools.islice(file, max(_MIN_SAMPLE_LINES - len(lines), 0))
         delimiter = options.delimiter or _detect_delimiter(lines, line_count)
         has_quoted_rows = next(filter(str.strip, reversed(lines)), "").startswith('"')
-        chunks = _iterate_rows(file, "".join(lines), delimiter, line_count)
+        chunks = _iterate_rows(file, "".join(lines) or "\n", delimiter, line_count)
         del lines
         yield create_text_source(chunks, options, "line", delimiter, has_quoted_rows)
+
+
+def open_spreadsheet(path: Path, options: ReadOptions) -> TableSource:
+    calamine = import_optional_dependency("python_calamine", "cli")
+    try:
+        with path.open("rb") as file, calamine.load_workbook(file) as workbook:
+            names, visibility = workbook.sheet_names, calamine.SheetVisibleEnum.Visible
+            visible = (s.name for s in workbook.sheets_metadata if s.visible == visibility)
+            index = find_index(names, options.sheet or next(visible, names[0]), "--sheet", "sheet")
+            sheet = workbook.get_sheet_by_index(index, load_merged_cells=False)
+            rows = sheet.to_python(preserve_errors=True)
+    except calamine.CalamineError as error:
+        raise ValueError(f"the spreadsheet is unreadable ({error}). Save it again.") from error
+    numbers, mark = np.arange(len(rows)) + (sheet.start[0] + 1 if rows else 1), options.decimal_mark
+    cells = pa.array(
+        ([_format_cell(value, mark or ".") for value in row] for row in rows), pa.list_(pa.string())
+    )
+    is_read = numbers >= (options.header_line or 0)
+    description = f"sheet {names[index]!r} of {format_names(names)} (--sheet selects one)"
+    try:
+        chunks = iter([TextRows(numbers=numbers[is_read], cells=cells.filter(is_read))])
+        source = create_text_source(chunks, options, "row")
+    except ValueError as error:
+        raise ValueError(f"{description}: {error}") from error
+    return source._replace(notes=(f"Read {description}",) * (len(names) > 1) + source.notes)
+
+
+def _format_cell(value: Any, decimal_mark: str) -> str:
+    if isinstance(value, bool):
+        return str(int(value))
+    if not isinstance(value, float):
+        return str(getattr(value, "value", value))  # an error such as #DIV/0! has a `value`
+    # A fourth decimal shows that the point in 1.125 is not a thousands separator.
+    text = re.sub(r"(\.\d{3})$", r"\g<1>0", repr(value).removesuffix(".0"))
+    return text.replace(".", decimal_mark)
 
 
 def _detect_delimiter(raw_lines: list[str], skipped_count: int) -> str:
@@ -127,7 +164,7 @@ def _iterate_rows(file: TextIO, text: str, delimiter: str, line_count: int) -> I
             for row in np.flatnonzero(np.diff(numbers) > 1).tolist():
                 _validate_quotes(rows[row].as_py(), delimiter, numbers[row])
         if open_field is None:
-            yield TextRows(numbers[:-1], rows)
+            yield TextRows(numbers=numbers[:-1], cells=rows)
             text, line_count = file.read(_CHUNK_CHARACTER_COUNT) + file.readline(), numbers[-1] - 1
         elif len(open_field) < _MAX_FIELD_CHARACTERS and (more := file.read(len(text))):
             text += more + file.readline()

@@ -1,4 +1,4 @@
-"""Spreadsheets, Parquet and Arrow files."""
+"""Parquet and Arrow files."""
 
 import importlib.util
 import re
@@ -11,49 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pca_xp._cli.reading.cells import Batch, TableSource
-from pca_xp._cli.reading.header import TextRows, create_text_source
-from pca_xp._cli.reading.options import ReadOptions, find_index
-from pca_xp._core.errors import import_optional_dependency
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._data.frames import format_names
 
 _MAX_BATCH_CELLS, _MIN_BATCH_ROWS = 1 << 21, 256
 # The directories of these formats also contain the files of earlier versions of the table.
 _VERSIONED_FORMATS = {"_delta_log": "Delta", "*.metadata.json": "Iceberg", ".hoodie": "Hudi"}
-
-
-def open_spreadsheet(path: Path, options: ReadOptions) -> TableSource:
-    calamine = import_optional_dependency("python_calamine", "cli")
-    try:
-        with path.open("rb") as file, calamine.load_workbook(file) as workbook:
-            names, visibility = workbook.sheet_names, calamine.SheetVisibleEnum.Visible
-            visible = (s.name for s in workbook.sheets_metadata if s.visible == visibility)
-            index = find_index(names, options.sheet or next(visible, names[0]), "--sheet", "sheet")
-            sheet = workbook.get_sheet_by_index(index, load_merged_cells=False)
-            rows = sheet.to_python(preserve_errors=True)
-    except calamine.CalamineError as error:
-        raise ValueError(f"the spreadsheet is unreadable ({error}). Save it again.") from error
-    numbers, mark = np.arange(len(rows)) + (sheet.start[0] + 1 if rows else 1), options.decimal_mark
-    cells = pa.array(
-        ([_format_cell(value, mark or ".") for value in row] for row in rows), pa.list_(pa.string())
-    )
-    is_read = numbers >= (options.header_line or 0)
-    description = f"sheet {names[index]!r} of {format_names(names)} (--sheet selects one)"
-    try:
-        chunks = iter([TextRows(numbers[is_read], cells.filter(is_read))])
-        source = create_text_source(chunks, options, "row")
-    except ValueError as error:
-        raise ValueError(f"{description}: {error}") from error
-    return source._replace(notes=(f"Read {description}",) * (len(names) > 1) + source.notes)
-
-
-def _format_cell(value: Any, decimal_mark: str) -> str:
-    if isinstance(value, bool):
-        return str(int(value))
-    if not isinstance(value, float):
-        return str(getattr(value, "value", value))  # an error such as #DIV/0! has a `value`
-    # A fourth decimal shows that the point in 1.125 is not a thousands separator.
-    text = re.sub(r"(\.\d{3})$", r"\g<1>0", repr(value).removesuffix(".0"))
-    return text.replace(".", decimal_mark)
 
 
 def open_dataset(path: Path, is_parquet: bool) -> TableSource:
@@ -73,35 +36,40 @@ def open_dataset(path: Path, is_parquet: bool) -> TableSource:
     # pandas stores a RangeIndex as metadata only. The default one names nothing.
     ranges = [r for r in index_columns if isinstance(r, dict) and path.is_file()]
     ranges = [r for r in ranges if (r["name"], r["start"], r["step"]) != (None, 0, 1)]
-    column_order = [*index_names, *(name for name in schema.names if name not in index_names)]
-    names, dtypes = [str(r["name"] or "") for r in ranges], [pa.int64()] * len(ranges)
-    vector_lengths = {}
-    for name in column_order:
-        dtype = schema.field(name).type
-        dtype = getattr(dtype, "storage_type", dtype)
-        if length := _is_numeric_list(dtype) and _find_vector_length(scan_columns([name], 1024)):
-            vector_lengths[name] = length
-            names += [f"{name}[{index}]" for index in range(length)]
-            dtypes += [dtype.value_type] * length
-        else:
-            names.append("" if name.startswith("__index_level_") else name)
-            empty_column = pa.nulls(0, schema.field(name).type)
-            dtypes.append(_restore_pandas_type(empty_column, pandas_columns.get(name, {})).type)
+    stored_names = [*index_names, *(name for name in schema.names if name not in index_names)]
+    vector_lengths = {
+        field.name: _find_vector_length(scan_columns([field.name], 1024))
+        for field in schema
+        if _is_numeric_list(field.type)
+    }
 
-    def iterate_batches() -> Iterator[Batch]:
-        row_count, batch_size = 0, max(_MAX_BATCH_CELLS // len(names), _MIN_BATCH_ROWS)
-        for batch in scan_columns(column_order, batch_size):
+    def expand_columns(stored_columns: list[Any], rows: HostArray) -> Iterator[tuple[str, Any]]:
+        """Yield the name and the values of each column, with one for each index of a list."""
+        for index in ranges:
+            yield str(index["name"] or ""), pa.array(index["start"] + index["step"] * rows)
+        for name, column in zip(stored_names, stored_columns, strict=True):
+            if length := vector_lengths.get(name):
+                yield from _split_vectors(column, name, length, rows)
+            else:
+                values = _restore_pandas_type(column, pandas_columns.get(name, {}))
+                yield "" if name.startswith("__index_level_") else name, values
+
+    def iterate_batches(batch_size: int) -> Iterator[Batch]:
+        row_count = 0
+        for batch in scan_columns(stored_names, batch_size):
             rows = np.arange(row_count, row_count := row_count + len(batch))
-            columns = [pa.array(r["start"] + r["step"] * rows) for r in ranges]
-            for name, column in zip(column_order, batch.columns, strict=True):
-                if length := vector_lengths.get(name):
-                    columns += _split_vectors(column, name, length, int(rows[0]))
-                else:
-                    columns.append(_restore_pandas_type(column, pandas_columns.get(name, {})))
-            yield Batch(rows + 1, np.zeros(len(rows), bool), columns=columns)
+            columns = [column for _, column in expand_columns(batch.columns, rows)]
+            yield Batch(row_numbers=rows + 1, is_empty=np.zeros(len(rows), bool), columns=columns)
 
-    row_name_count = len(ranges) + len(index_names)
-    return TableSource(names, dtypes, iterate_batches(), row_name_count, notes=notes)
+    empty_columns = [pa.nulls(0, schema.field(name).type) for name in stored_names]
+    columns = list(expand_columns(empty_columns, np.arange(0)))
+    return TableSource(
+        names=[name for name, _ in columns],
+        dtypes=[column.type for _, column in columns],
+        batches=iterate_batches(max(_MAX_BATCH_CELLS // max(len(columns), 1), _MIN_BATCH_ROWS)),
+        row_name_count=len(ranges) + len(index_names),
+        notes=notes,
+    )
 
 
 def _list_parquet_files(directory: Path) -> tuple[list[str], tuple[str, ...]]:
@@ -181,6 +149,7 @@ def _replace_string_view(dtype: Any) -> Any:
 
 
 def _is_numeric_list(dtype: Any) -> bool:
+    dtype = getattr(dtype, "storage_type", dtype)
     is_list = pa.types.is_nested(dtype) and hasattr(dtype, "value_type")
     return is_list and (
         pa.types.is_floating(dtype.value_type) or pa.types.is_integer(dtype.value_type)
@@ -195,13 +164,13 @@ def _find_vector_length(batches: Iterator[Any]) -> int:
     return 0
 
 
-def _split_vectors(column: Any, name: str, length: int, row_offset: int) -> list[Any]:
-    """Return a column for each list index, as for the dimensions of embeddings."""
+def _split_vectors(column: Any, name: str, length: int, rows: HostArray) -> list[tuple[str, Any]]:
+    """Return a named column for each list index, as for the dimensions of embeddings."""
     vectors = getattr(column, "storage", column)
     mismatch_index = pc.index(pc.not_equal(pc.list_value_length(vectors), length), True).as_py()
     if mismatch_index >= 0:
         raise ValueError(
-            f"the list in row {row_offset + mismatch_index + 1} of {name!r} has the length "
+            f"the list in row {rows[mismatch_index] + 1} of {name!r} has the length "
             f"{len(vectors[mismatch_index])}, but the first has {length}. Make the lengths equal."
         )
-    return [pc.list_element(vectors, index) for index in range(length)]
+    return [(f"{name}[{index}]", pc.list_element(vectors, index)) for index in range(length)]
