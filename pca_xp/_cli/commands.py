@@ -44,13 +44,12 @@ def run_fit(arguments: argparse.Namespace) -> None:
     with outputs.stage_outputs([arguments.file], paths) as temporary_paths:
         model_path, scores_path, loadings_path, plot_path, report_path = temporary_paths
         table = read_table(arguments.file, options)
-        if arguments.missing == "impute" and (notes := _describe_imputation(table)):
-            if not (isinstance(arguments.k, int) or arguments.k == "parallel"):
-                raise ValueError(
-                    "--missing impute requires a fixed number of components. Pass a count such as "
-                    "-k 2, or -k parallel."
-                )
-            table = replace(table, notes=(*table.notes, *notes))
+        is_fixed = isinstance(arguments.k, int) or arguments.k == "parallel"
+        if arguments.missing == "impute" and not is_fixed and table.count_missing_values().any():
+            raise ValueError(
+                "--missing impute requires a fixed number of components. Pass a count such as "
+                "-k 2, or -k parallel."
+            )
         if table.offsets is not None and arguments.no_center:
             # The offsets are then part of the data, and only NumPy has a dtype that holds the sums.
             values, backend = table.values + table.offsets.astype(np.longdouble), NUMPY_BACKEND
@@ -114,17 +113,12 @@ def run_transform(arguments: argparse.Namespace) -> None:
                 f"The model has {pca.n_features_in_:,} features, but {arguments.file} has "
                 f"{table.values.shape[1]:,}. Select the features of the fit with --columns."
             )
-        notes = _describe_imputation(table) if options.missing_policy == "keep" else []
-        if not notes and table.is_empty_row is not None and table.is_empty_row.any():
-            location = table.format_row(int(table.is_empty_row.argmax()))
-            count = table.is_empty_row.sum()
-            notes = [f"{count:,} empty row(s) have NaN as scores; the first is {location}"]
         pca = _copy_estimator(pca, None if table.offsets is None else -table.offsets, None)
         pca.set_params(device=backend)
         rotation = pca.rotate_components(arguments.rotate) if arguments.rotate else None
         with _report_nonfinite_location(arguments.file, table, options):
             outputs.write_scores(scores_path, pca, rotation, table)
-    print(table.format_report(), *notes, sep="\n")
+    print(table.format_report())
 
 
 def run_demo(arguments: argparse.Namespace) -> None:
@@ -203,19 +197,6 @@ def _copy_estimator(pca: PCA, offsets: HostArray | None, names: tuple[str, ...] 
     return create_estimator(
         replace(state, feature_names=names, model=model, accumulator=None, parameters=parameters)
     )
-
-
-def _describe_imputation(table: Table) -> list[str]:
-    """Return the lines that state what is imputed: none for a complete table."""
-    if not (counts := table.count_missing_values()).any():
-        return []
-    lines = [f"Imputed {counts.sum():,} missing value(s) in {np.count_nonzero(counts):,} row(s)"]
-    if len(empty_rows := np.flatnonzero(counts == table.values.shape[1])):
-        lines.append(
-            f"{len(empty_rows):,} row(s) have no observed value and get the column means; the "
-            f"first is {table.format_row(int(empty_rows[0]))}"
-        )
-    return lines
 
 
 def _describe_dominant_feature(pca: PCA, table: Table) -> str:

@@ -118,7 +118,7 @@ class Table:
 
 
 def create_array_table(values: HostArray, options: ReadOptions) -> Table:
-    """Return the table of an array, all of whose cells are data. It is not scanned for NaN."""
+    """Return the table of an array, all of whose cells are data. The fit rejects any NaN."""
     if options.label_column:
         raise ValueError("--label requires a table. All columns of an array are data.")
     if values.ndim != 2 or not values.size or values.dtype.kind not in "biuf":
@@ -139,26 +139,35 @@ def create_array_table(values: HostArray, options: ReadOptions) -> Table:
         table = replace(table, feature_names=names, skip_reasons=skip_reasons)
         table = table.select_features(indices)
     table = table.transpose_axes() if options.transpose else table
-    return apply_missing_policy(table, options) if options.missing_policy == "drop" else table
+    return table if options.missing_policy == "error" else apply_missing_policy(table, options)
 
 
 def apply_missing_policy(table: Table, options: ReadOptions) -> Table:
     """Keep, drop or reject the rows that have missing values. An empty row is never rejected."""
-    if options.missing_policy == "keep":
+    counts = table.count_missing_values()
+    if not (is_incomplete := counts > 0).any():
         return table
-    is_incomplete = table.count_missing_values() > 0
     if options.missing_policy == "drop":
         if is_incomplete.all():
             raise ValueError("every row has a missing value. Exclude such columns with --skip.")
         note = f"Dropped {is_incomplete.sum():,} row(s) with missing values"
         return table.drop_rows(is_incomplete, note)
-    if table.is_empty_row is not None:
-        is_incomplete &= ~table.is_empty_row
-    if is_incomplete.any():
-        row = int(is_incomplete.argmax())
-        feature = int(np.isnan(table.values[row]).argmax())
-        raise ValueError(format_nonfinite_value(table, row, feature, options))
-    return table
+    unobserved_rows = np.flatnonzero(counts == table.values.shape[1])
+    if options.missing_policy == "keep":
+        notes = [f"Imputed {counts.sum():,} missing value(s) in {is_incomplete.sum():,} row(s)"]
+        outcome = "row(s) have no observed value and get the column means"
+    else:
+        if table.is_empty_row is not None:
+            is_incomplete &= ~table.is_empty_row
+        if is_incomplete.any():
+            row = int(is_incomplete.argmax())
+            feature = int(np.isnan(table.values[row]).argmax())
+            raise ValueError(format_nonfinite_value(table, row, feature, options))
+        notes, outcome = [], "empty row(s) have NaN as scores"
+    if len(unobserved_rows):
+        location = table.format_row(int(unobserved_rows[0]))
+        notes.append(f"{len(unobserved_rows):,} {outcome}; the first is {location}")
+    return replace(table, notes=(*table.notes, *notes))
 
 
 def format_nonfinite_value(table: Table, row: int, feature: int, options: ReadOptions) -> str:
