@@ -22,7 +22,7 @@ from pca_xp._cli import outputs, plots
 from pca_xp._cli.reading import format_input_name, read_table
 from pca_xp._cli.reading.options import ReadOptions
 from pca_xp._cli.reading.table import Table, format_nonfinite_value
-from pca_xp._core.dtype_limits import HostArray, split_mean
+from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import NonFiniteError
 from pca_xp._data.frames import format_component_names
 from pca_xp._estimator.pca import create_estimator
@@ -184,15 +184,7 @@ def _report_nonfinite_location(path: Path, table: Table, options: ReadOptions) -
 def _copy_estimator(pca: PCA, offsets: HostArray | None, names: tuple[str, ...] | None) -> PCA:
     """Return the fit of `pca` with these feature `names`, and with `offsets` added to its mean."""
     state = pca.fit_state_
-    model = state.get_model()
-    if offsets is not None:
-        model = model.convert_arrays(NUMPY_BACKEND, np.dtype(np.float64))
-        high, low = model.mean_high[0], model.mean_low[0]
-        # `split_mean` is exact if its first argument is the larger one.
-        terms = np.where(abs(high) > abs(offsets), [high, offsets], [offsets, high])
-        high, error = split_mean(*terms)
-        high, low = split_mean(high, error + low)
-        model = replace(model, mean_high=high[None], mean_low=low[None], known_host_vectors=None)
+    model = state.get_model() if offsets is None else state.get_model().shift_mean(offsets)
     parameters = pca.get_params() | {"device": None}
     return create_estimator(
         replace(state, feature_names=names, model=model, accumulator=None, parameters=parameters)

@@ -64,6 +64,7 @@ def build_model(
         discarded_norm=discarded_norm,
         significance_mask=significance_mask,
     )
+    is_exact = (statistics.constant_thresholds == 0) | statistics.is_integer
     model = Model.create(
         normalize_signs(backend, components, tolerance),
         host_vectors,
@@ -74,6 +75,7 @@ def build_model(
         column_statistics=ColumnStatistics(
             column_norms=statistics.column_norms,
             column_means=None if options.center else statistics.mean_high + statistics.mean_low,
+            is_exact=np.full(mean_high.shape, is_exact),
         ),
         max_whitening_count=result.max_whitening_count,
     )

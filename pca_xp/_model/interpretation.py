@@ -56,11 +56,15 @@ def get_loading_error(model: Model) -> float:
 
 def find_varying_columns(model: Model) -> HostArray:
     """Return which columns vary by more than their own rounding: (..., d)."""
-    vectors, means = model.host_vectors, model.column_statistics.column_means
-    assert model.column_statistics.column_norms is not None
-    mean = vectors.mean_high if means is None else means
-    deviations = model.column_statistics.column_norms / np.sqrt(model.weight_sum)
-    return deviations > model.backend.get_eps(model.dtype) / 2 * abs(mean)
+    statistics = model.column_statistics
+    assert statistics.column_norms is not None
+    means = statistics.column_means
+    mean = model.host_vectors.mean_high if means is None else means
+    deviations = statistics.column_norms / np.sqrt(model.weight_sum)
+    is_varying = deviations > model.backend.get_eps(model.dtype) / 2 * abs(mean)
+    if statistics.is_exact is None:  # as in an older file
+        return is_varying
+    return is_varying | (deviations * statistics.is_exact > 0)
 
 
 def compute_correlations(model: Model) -> Array:

@@ -10,8 +10,9 @@ import numpy as np
 
 from pca_xp._backends.arrays import Array, DType, Preprocessing
 from pca_xp._backends.base import Backend
+from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.registry import get_backend
-from pca_xp._core.dtype_limits import HostArray
+from pca_xp._core.dtype_limits import HostArray, split_mean
 from pca_xp._core.report import FitReport, SolverAttempt
 from pca_xp._core.tolerance import Tolerance
 
@@ -34,6 +35,7 @@ class ColumnStatistics(NamedTuple):
     column_norms: HostArray | None = None  # of each centered column, in the units of the data
     column_means: HostArray | None = None  # present only with `center=False`
     parallel_variances: HostArray | None = None  # the thresholds of a parallel analysis
+    is_exact: HostArray | None = None  # true where no variation of a column is rounding error
 
 
 ARRAY_NAMES = ("components", *HostVectors._fields)
@@ -187,6 +189,24 @@ class Model:
             if self.tie_coupling is not None:
                 arrays["tie_coupling"] = self.tie_coupling[..., :count, :count]
         return replace(self, components=components, known_host_vectors=host_vectors, **arrays)
+
+    def shift_mean(self, offsets: HostArray) -> Self:
+        """Return the float64 NumPy model of the same data with `offsets` added to their columns."""
+        model = self.convert_arrays(NUMPY_BACKEND, NUMPY_BACKEND.accumulation_dtype)
+        high, low = model.mean_high[0], model.mean_low[0]
+        # `split_mean` is exact if its first argument is the larger one.
+        larger, smaller = np.where(abs(high) > abs(offsets), [high, offsets], [offsets, high])
+        high, error = split_mean(larger, smaller)
+        high, low = split_mean(high, error + low)
+        known = self.column_statistics.is_exact
+        is_exact = (offsets != 0) | (False if known is None else known > 0)  # as they are integers
+        return replace(
+            model,
+            mean_high=high[None],
+            mean_low=low[None],
+            known_host_vectors=None,
+            column_statistics=self.column_statistics._replace(is_exact=is_exact),
+        )
 
     def attach_mixing(self, unmixing: HostArray, mixing: HostArray) -> Self:
         """Return the model with these maps after, and before, its whitened scores."""

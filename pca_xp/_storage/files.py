@@ -211,10 +211,9 @@ def read_model_file(path: PathLike, backend: Backend) -> FitState:
 def _read_model(tensors: Tensors, details: dict[str, Any]) -> Model:
     components = tensors["components"]
     *batch_shape, component_count, feature_count = components.shape
+    column_keys = "shift", "offset", "scale", "column_norms", "column_means", "is_exact"
     lengths = {
-        **dict.fromkeys(
-            ("shift", "offset", "scale", "column_norms", "column_means"), feature_count
-        ),
+        **dict.fromkeys(column_keys, feature_count),
         **dict.fromkeys(("singular_values", "resolved"), component_count),
         "residual": 1,
     }

@@ -101,7 +101,7 @@ def encode_model(model: Model) -> State:
     own = _encode_fields(model.read_host_vectors(), MODEL_VECTOR_KEYS)
     own |= {key: backend.to_host(a) for key, a in model.get_arrays().items() if key in MIXING_NAMES}
     vectors = {
-        key: np.array(vector, dtype if key in own else np.float64, order="C")
+        key: np.array(vector, dtype if key in own else None, order="C")
         for key, vector in (own | model.column_statistics._asdict()).items()
         if vector is not None
     }

@@ -65,6 +65,20 @@ def test_constant_columns_and_null_components_have_zero_correlation(standardize)
         assert_allclose(np.sum(correlations[:4] ** 2, axis=1), 1)
 
 
+@pytest.mark.parametrize("standardize", [True, False])
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_integers_with_a_large_mean_are_not_constant(method, standardize, tmp_path):
+    x = np.round(ARRESTS).astype(np.int64)
+    expected = PCA(2, standardize=standardize).fit(x)
+    pca = getattr(PCA(2, standardize=standardize), method)(x + np.array([2**60, 0, 0, 0]))
+    pca.save(tmp_path / "model.safetensors")
+    for actual in pca, load(tmp_path / "model.safetensors"):
+        assert_allclose(actual.correlations_, expected.correlations_, atol=1e-9)
+        assert_allclose(
+            actual.rotate_components().loadings_, expected.rotate_components().loadings_, atol=1e-6
+        )
+
+
 def test_attributes_support_streams_batches_and_files(tmp_path):
     expected = PCA(2).fit(WINE[89:])
     expected.save(tmp_path / "model.safetensors")
