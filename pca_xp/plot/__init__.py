@@ -3,10 +3,19 @@
 Each function draws on `ax`, or on a new figure, and returns the Matplotlib axes.
 """
 
-from pca_xp.plot._features import contributions, correlation_circle, loadings
-from pca_xp.plot._outliers import outliers
-from pca_xp.plot._scores import biplot, scores
-from pca_xp.plot._scree import scree
+from pca_xp._core.errors import import_optional_dependency
+
+import_optional_dependency("matplotlib", "plot")  # first, so that the error names the extra
+
+from pca_xp.plot._plots import (  # noqa: E402
+    biplot,
+    contributions,
+    correlation_circle,
+    loadings,
+    outliers,
+    scores,
+    scree,
+)
 
 __all__ = [
     "biplot",

@@ -1,15 +1,17 @@
-"""The elements of a self-contained HTML page. Every function escapes the text that it is given."""
+"""A self-contained HTML page."""
 
 import base64
 import html
 import io
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from pca_xp._core.dtype_limits import HostArray
-from pca_xp._core.errors import import_optional_dependency
-from pca_xp.plot._arguments import matplotlib
 
 _PAGE = """<!DOCTYPE html>
 <html lang="en">
@@ -44,42 +46,59 @@ td.marked {{ font-weight: bold; background: #dcebf7; }}
 """
 
 
-def format_page(title: str, elements: Iterable[str]) -> str:
-    return _PAGE.format(title=html.escape(title), body="\n".join(elements))
+class Page:
+    """A sequence of elements. Every method escapes the text that it is given."""
 
+    def __init__(self) -> None:
+        self._elements: list[str] = []
 
-def format_element(tag: str, text: object, attributes: str = "") -> str:
-    return f"<{tag}{attributes}>{html.escape(str(text))}</{tag}>"
+    def render_html(self, title: str) -> str:
+        return _PAGE.format(title=html.escape(title), body="\n".join(self._elements))
 
+    def add_text(self, tag: str, text: str) -> None:
+        self._elements.append(_format_elements(tag, [text]))
 
-def format_table(
-    header: Sequence[str], rows: Iterable[Sequence[object]], is_marked: HostArray | None = None
-) -> str:
-    """A row starts with its name. `is_marked` refers to the first cells after the names."""
-    marked = set() if is_marked is None else set(zip(*is_marked.nonzero(), strict=True))
-    lines = []
-    for row, (name, *cells) in enumerate(rows):
-        elements = (
-            format_element("td", cell, ' class="marked"' if (row, column) in marked else "")
-            for column, cell in enumerate(cells)
+    def add_list(self, items: Iterable[str]) -> None:
+        self._elements.append(f"<ul>{_format_elements('li', items)}</ul>")
+
+    def add_table(
+        self,
+        header: Sequence[str],
+        rows: Iterable[Sequence[str]],
+        is_marked: HostArray | None = None,
+    ) -> None:
+        """A row starts with its name. `is_marked` refers to the first cells after the names."""
+        marked = set() if is_marked is None else set(zip(*is_marked.nonzero(), strict=True))
+        body = ""
+        for row, (name, *cells) in enumerate(rows):
+            body += f"<tr>{_format_elements('th', [name])}"
+            for column, cell in enumerate(cells):
+                body += _format_elements(
+                    "td", [cell], ' class="marked"' * ((row, column) in marked)
+                )
+            body += "</tr>\n"
+        head = f"<thead><tr>{_format_elements('th', header)}</tr></thead>"
+        self._elements.append(
+            f'<div class="table"><table>{head}<tbody>\n{body}</tbody></table></div>'
         )
-        lines.append(f"<tr>{format_element('th', name)}{''.join(elements)}</tr>\n")
-    head = f"<thead><tr>{''.join(format_element('th', name) for name in header)}</tr></thead>"
-    return f'<div class="table"><table>{head}<tbody>\n{"".join(lines)}</tbody></table></div>'
+
+    @contextmanager
+    def add_figure(self, title: str, caption: str) -> Iterator[Axes]:
+        """Yield axes, then add them as an image, in which an SVG cannot run or load anything."""
+        figure, buffer = Figure((7, 5), layout="constrained"), io.BytesIO()
+        # The browser draws the text, so a name may have characters that Matplotlib's font lacks.
+        settings = {"svg.fonttype": "none", "svg.hashsalt": "pca_xp", "text.usetex": False}
+        with rc_context(settings), warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "Glyph .* missing from font|Matplotlib currently does not"
+            )
+            yield figure.subplots()
+            figure.savefig(buffer, format="svg", dpi=150, metadata={"Date": None})
+        encoded = base64.b64encode(buffer.getvalue()).decode("ascii")
+        image = f'<img alt="{html.escape(title)}" src="data:image/svg+xml;base64,{encoded}">'
+        caption = _format_elements("figcaption", [f"{title}. {caption}"])
+        self._elements.append(f"<figure>{image}{caption}</figure>")
 
 
-def render_figure(title: str, caption: str, draw_plot: Callable[[Any], Any]) -> str:
-    """Return the plot as an image element, in which an SVG can neither run nor load anything."""
-    figure_class = import_optional_dependency("matplotlib.figure", "plot").Figure
-    figure, buffer = figure_class((7, 5), layout="constrained"), io.BytesIO()
-    # The browser draws the text, so a name may have characters that Matplotlib's font lacks.
-    settings = {"svg.fonttype": "none", "svg.hashsalt": "pca_xp", "text.usetex": False}
-    with matplotlib.rc_context(settings), warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "Glyph .* missing from font|Matplotlib currently does not"
-        )
-        draw_plot(figure.subplots())
-        figure.savefig(buffer, format="svg", dpi=150, metadata={"Date": None})
-    encoded = base64.b64encode(buffer.getvalue()).decode("ascii")
-    image = f'<img alt="{html.escape(title)}" src="data:image/svg+xml;base64,{encoded}">'
-    return f"<figure>{image}{format_element('figcaption', f'{title}. {caption}')}</figure>"
+def _format_elements(tag: str, texts: Iterable[str], attributes: str = "") -> str:
+    return "".join(f"<{tag}{attributes}>{html.escape(str(text))}</{tag}>" for text in texts)
