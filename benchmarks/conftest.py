@@ -9,11 +9,21 @@ import numpy as np
 import pytest
 
 from benchmarks import devices, report
-from benchmarks.workloads import CPU_EXTRA_WORKLOADS, list_headline_workloads, redraw_cpu_workloads
-from pca_xp._bench.devices import get_gpu_name
-from pca_xp._bench.environment import get_package_versions
-from pca_xp._bench.timing import TimeBudget, measure_call
-from pca_xp._bench.workloads import Workload, parse_shape
+from benchmarks.workloads import (
+    CPU_EXTRA_WORKLOADS,
+    Workload,
+    list_headline_workloads,
+    redraw_cpu_workloads,
+)
+from pca_xp._bench.devices import (
+    TimeBudget,
+    get_gpu_name,
+    get_package_versions,
+    is_gpu,
+    measure_call,
+    synchronize,
+)
+from pca_xp._bench.workloads import parse_shape
 from pca_xp._core.options import parse_n_components
 
 
@@ -25,7 +35,7 @@ class Size(NamedTuple):
 
     def adapt_to(self, device):
         """A GPU is faster, its times vary less, and it has no spinning threads."""
-        if not devices.is_gpu(device):
+        if not is_gpu(device):
             return self
         return Size(self.shrink_factor, self.seconds / 10, 100 * self.max_flops, 0.0)
 
@@ -97,19 +107,30 @@ def pytest_configure(config):
             raise pytest.UsageError(f"--draw must be an integer >= 0; got {option.draw}.")
         redraw_cpu_workloads(option.draw)
     config.size = SIZES[option.size]
-    config.devices = option.on or list(devices.DEVICES)
     config.custom_workload = _create_custom_workload(option)
     real = [_read_workload(option.real, "real", 50)] if option.real else []
+    devices.configure_libraries()
+    config.devices = list(filter(devices.is_available, option.on or devices.DEVICES))
+    if missing := set(option.on or ()) - set(config.devices):
+        raise pytest.UsageError(f"--on {min(missing)} is not available on this machine.")
 
     def list_workloads(device):
         if config.custom_workload:
             return [config.custom_workload]
-        noise = [] if devices.is_gpu(device) else CPU_EXTRA_WORKLOADS
+        noise = [] if is_gpu(device) else CPU_EXTRA_WORKLOADS
         workloads = *list_headline_workloads(device), *noise, *real
         return [workload.shrink(config.size.shrink_factor) for workload in workloads]
 
     config.list_workloads = list_workloads
     option.benchmark_quiet = True  # the report below replaces the plugin's table
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Collect only `fit` for a custom or a quick run."""
+    is_fit_only = config.custom_workload or config.option.size == "quick"
+    if is_fit_only and collection_path.match("test_*.py"):
+        return collection_path.name != "test_fit.py"
+    return None
 
 
 def pytest_generate_tests(metafunc):
@@ -119,8 +140,6 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     for item in items:
         item.add_marker(pytest.mark.filterwarnings("ignore"))  # the peers emit many
-    if config.custom_workload or config.option.size == "quick":
-        items[:] = [item for item in items if item.path.name == "test_fit.py"]
     if config.option.targets:
         items[:] = [item for item in items if item.get_closest_marker("target")]
     # A benchmark without a device parameter runs on NumPy.
@@ -132,7 +151,7 @@ def pytest_benchmark_update_machine_info(config, machine_info):
     machine_info.pop("node", None)
     machine_info["versions"] = get_package_versions()
     machine_info["draw"] = config.option.draw
-    if "torch-cuda" in devices.DEVICES:
+    if devices.is_available("torch-cuda"):
         machine_info["gpu"] = get_gpu_name("torch-cuda")
 
 
@@ -154,8 +173,8 @@ def measure(benchmark, size, repetition):
     it. `describe` derives further fields from the function's result.
     """
 
-    def time_rounds(function, round_count):
-        benchmark.pedantic(function, rounds=round_count)
+    def time_rounds(function, number, repeat):
+        benchmark.pedantic(function, iterations=number, rounds=repeat)
         return benchmark.stats.stats.data
 
     def run_benchmark(function, section, case, name, device="numpy-cpu", describe=lambda _: {}):
@@ -165,7 +184,11 @@ def measure(benchmark, size, repetition):
             pytest.skip("too slow for another repetition")
         limits = size.adapt_to(device)
         budget = TimeBudget(limits.seconds, 2 * size.seconds, limits.pause_seconds)
-        result, round_seconds, memory = measure_call(function, device, budget, time_rounds)
+        if size.seconds or repetition:
+            result, round_seconds, memory = measure_call(function, device, budget, time_rounds)
+        else:  # the first turn of a toy run only checks the benchmark, so it has no warm-up
+            result, memory = benchmark.pedantic(lambda: synchronize(function(), device)), None
+            round_seconds = benchmark.stats.stats.data
         benchmark.extra_info.update(record, memory=memory, **describe(result))
         _records.append({**benchmark.extra_info, "seconds": min(round_seconds)})
         return result

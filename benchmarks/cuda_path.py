@@ -9,12 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.devices import DEVICES, to_device
+from benchmarks.devices import configure_libraries, is_available
 from benchmarks.gpu_check.timing import measure_seconds
+from benchmarks.markdown import format_table
+from benchmarks.peers import list_implementations
 from pca_xp import PCA
 from pca_xp._backends.registry import override_backend
-from pca_xp._bench.peers import list_implementations
-from pca_xp._bench.report import format_error, format_table, format_time
+from pca_xp._bench.devices import to_device
+from pca_xp._bench.report import format_error, format_time
 from pca_xp._bench.workloads import Workload, compute_max_relative_error
 from tests.support.accuracy import center_exactly, compute_error_ratios
 from tests.support.backend_variants import create_simulated_backend
@@ -39,8 +41,7 @@ def time_implementations(x, k, device):
     given, workload = to_device(x, device), Workload("", *x.shape, x.dtype.name, k)
     functions = {
         implementation.name: lambda fit=implementation.fit: fit(given, k).variances
-        for implementation in list_implementations(device)
-        if implementation.can_run(workload, _MAX_PEER_FLOPS, device)
+        for implementation in list_implementations(workload, _MAX_PEER_FLOPS, device)
     }
     functions["pca_xp from the host"] = lambda: PCA(k, device="cuda").fit(x).explained_variance_
     records = []
@@ -53,7 +54,7 @@ def time_implementations(x, k, device):
     return format_table(["Implementation", "ms", "Error of the variances"], rows)
 
 
-def migrate_v1_parameters(pca, x, given):
+def describe_fit(pca, x, given):
     """Fit `given`, which has the values of `x`, and return the report and the errors as text."""
     ratios = compute_error_ratios(pca.fit(given), x, scores=pca.transform(given))
     title = "Error against a float64 SVD, over its tolerance (at most 1 passes):"
@@ -68,7 +69,8 @@ def main(argv=None):
     )
     parser.add_argument("-k", type=int, default=64, help="the number of components (default: 64)")
     arguments = parser.parse_args(argv)
-    device = next((name for name in ("torch-cuda", "cupy-cuda") if name in DEVICES), None)
+    configure_libraries()
+    device = next(filter(is_available, ("torch-cuda", "cupy-cuda")), None)
     try:
         x, k = np.load(arguments.file) if arguments.file else load_word_embeddings(), arguments.k
         if device is None:
@@ -76,8 +78,8 @@ def main(argv=None):
             k = min(k, _MAX_SIMULATED_COMPONENTS)
         simulated = None if device else create_simulated_backend()
         with override_backend(simulated) if simulated else nullcontext():
-            on_device = migrate_v1_parameters(PCA(k), x, to_device(x, device or "torch-cpu"))
-            from_host = migrate_v1_parameters(PCA(k, device=simulated or "cuda"), x, x)
+            on_device = describe_fit(PCA(k), x, to_device(x, device or "torch-cpu"))
+            from_host = describe_fit(PCA(k, device=simulated or "cuda"), x, x)
     except (OSError, ValueError, IndexError) as error:
         parser.error(f"cannot fit {arguments.file or MODEL_NAME}: {error}")
     print(f"{Workload('', *x.shape, x.dtype.name, k)}, on {device or 'simulated tensor cores'}")

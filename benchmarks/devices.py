@@ -1,29 +1,35 @@
 """The libraries and devices that the suite can use in one process."""
 
-import contextlib
+import functools
+import os
 import sys
 
-from pca_xp._backends.registry import enable_float64_by_default, list_installed_libraries
-from pca_xp._bench.devices import get_device_backend, is_gpu, synchronize, to_device, to_numpy
+from pca_xp._backends.registry import enable_float64_by_default
+from pca_xp._bench.devices import get_device_backend
 
-__all__ = ["DEVICES", "is_gpu", "release_gpu_memory", "synchronize", "to_device", "to_numpy"]
+# JAX reserves most of a GPU's memory as soon as it starts there.
+DEVICES = "numpy-cpu", "torch-cpu", "torch-cuda", "cupy-cuda", "jax-cpu"
 
 
-def _find_devices():
+def configure_libraries():
+    """Set the variables that SciPy and JAX read when they are imported."""
+    os.environ.setdefault("SCIPY_ARRAY_API", "1")  # scikit-learn's dispatch requires it
     enable_float64_by_default()
-    for library in list_installed_libraries():
-        # JAX reserves most of a GPU's memory as soon as it starts there.
-        for device_type in ("cpu",) if library == "jax" else ("cpu", "cuda"):
-            with contextlib.suppress(ValueError):
-                yield f"{library}-{device_type}", get_device_backend(f"{library}-{device_type}")
 
 
-DEVICES = dict(_find_devices())
+@functools.cache
+def is_available(device):
+    """Return whether this machine has `device`. This imports its library, which takes seconds."""
+    try:
+        get_device_backend(device)
+    except (ModuleNotFoundError, ValueError):
+        return False
+    return True
 
 
 def release_gpu_memory():
     """Return the cached blocks of each library's allocator, which the other one cannot use."""
-    if "torch-cuda" in DEVICES:
+    if is_available("torch-cuda"):
         sys.modules["torch"].cuda.empty_cache()
-    if "cupy-cuda" in DEVICES:
+    if is_available("cupy-cuda"):
         sys.modules["cupy"].get_default_memory_pool().free_all_blocks()

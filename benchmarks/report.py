@@ -7,21 +7,22 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.markdown import format_ratio, format_table
 from benchmarks.targets import format_targets
 from benchmarks.workloads import list_headline_workloads
-from pca_xp._bench.chart import DARK_COLOR, LIGHT_COLOR
-from pca_xp._bench.peers import DEFAULT_PEER_NAME, OWN_NAME
+from pca_xp._bench.peers import OWN_NAME
 from pca_xp._bench.report import (
+    DARK_COLOR,
+    LIGHT_COLOR,
     create_ranking,
     format_error,
     format_memory,
-    format_ratio,
-    format_table,
     format_time,
     group_by,
     is_accurate,
 )
 
+DEFAULT_PEER_NAME = "scikit-learn auto"
 BARE_PRODUCT_NAME = "bare product"
 
 
@@ -206,11 +207,11 @@ def draw_chart(records, caption, path):
     return True
 
 
-def main():
+def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="written by --benchmark-json")
     parser.add_argument("--to", type=Path, default=Path("docs"), help="the output directory")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     try:
         run = json.loads(arguments.run.read_text("utf-8"))
         records = select_best(

@@ -1,7 +1,8 @@
 """The headline ratios of a run: the speed of each method over that of its fastest peer."""
 
+from benchmarks.markdown import format_ratio, format_table
 from pca_xp._bench.peers import OWN_NAME
-from pca_xp._bench.report import format_ratio, format_table, group_by
+from pca_xp._bench.report import group_by
 
 # A benchmark contributes to a row by returning one of these as the "target" of its record.
 STREAM_TARGET = "A stream against `IncrementalPCA`"

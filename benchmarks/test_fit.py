@@ -2,11 +2,12 @@
 
 import pytest
 
-from benchmarks.devices import DEVICES, is_gpu
+from benchmarks.peers import list_implementations
 from benchmarks.report import BARE_PRODUCT_NAME
 from benchmarks.workloads import compute_variance_error, load_data
 from pca_xp import PCA
-from pca_xp._bench.peers import OWN_NAME, list_implementations, promote_half_precision
+from pca_xp._bench.devices import get_device_backend, is_gpu
+from pca_xp._bench.peers import OWN_NAME, promote_half_precision
 from pca_xp._bench.report import MAX_ACCURATE_ERROR
 
 pytestmark = pytest.mark.target
@@ -17,11 +18,10 @@ def pytest_generate_tests(metafunc):
     baselines = [] if config.option.targets else [BARE_PRODUCT_NAME]
     for device in config.devices:
         max_flops = config.size.adapt_to(device).max_flops
-        implementations = list_implementations(
-            device, with_own_solvers=bool(config.custom_workload)
-        )
         for index, workload in enumerate(config.list_workloads(device)):
-            selected = [i for i in implementations if i.can_run(workload, max_flops, device)]
+            selected = list_implementations(
+                workload, max_flops, device, with_own_solvers=bool(config.custom_workload)
+            )
             cases += [(index, workload, device, i) for i in [*selected, *baselines]]
     # The CPU devices share each matrix, which is generated once.
     cases = [case[1:] for case in sorted(cases, key=lambda c: (c[2] if is_gpu(c[2]) else "", c[0]))]
@@ -34,7 +34,7 @@ def create_bare_product(x, k, device):
     is_on_data = PCA(k).fit(x).fit_report_.attempts[-1].operand == "data"
     x = promote_half_precision(x)
     if is_on_data:
-        return lambda: DEVICES[device].linalg.apply_gram_matrix(x, x[:16, :])
+        return lambda: get_device_backend(device).linalg.apply_gram_matrix(x, x[:16, :])
     return (lambda: x.T @ x) if x.shape[0] >= x.shape[1] else (lambda: x @ x.T)
 
 

@@ -10,9 +10,9 @@ import scipy.sparse
 
 import pca_xp
 from benchmarks import workloads
-from benchmarks.devices import to_device
 from benchmarks.targets import SPARSE_TARGET, STREAM_TARGET
 from pca_xp import PCA
+from pca_xp._bench.devices import to_device
 
 decomposition = pytest.importorskip("sklearn.decomposition")
 SECTION = "Large data"

@@ -9,9 +9,9 @@ import pytest
 
 import pca_xp
 from benchmarks import workloads
-from benchmarks.devices import to_device
 from benchmarks.targets import format_method_target
 from pca_xp import PCA
+from pca_xp._bench.devices import to_device
 
 torch = pytest.importorskip("torch")
 sklearn = pytest.importorskip("sklearn")

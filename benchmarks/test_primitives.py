@@ -2,15 +2,16 @@
 
 import pytest
 
-from benchmarks.devices import DEVICES, to_device
 from benchmarks.workloads import generate_data
 from pca_xp._backends.base import Backend
+from pca_xp._backends.numpy import NUMPY_BACKEND
+from pca_xp._bench.devices import get_device_backend, to_device
 
 
 def sum_block_products(backend, x):
     blocks = [x[start : start + 16_384] for start in range(0, len(x), 16_384)]
     return backend.executor.reduce_blocks(
-        lambda block: DEVICES["numpy-cpu"].linalg.compute_gram_matrix(block - 1),
+        lambda block: NUMPY_BACKEND.linalg.compute_gram_matrix(block - 1),
         blocks,
         lambda a, b: a + b,
     )
@@ -58,7 +59,7 @@ CASES = [
 
 @pytest.mark.parametrize("name", ["padded", "unpadded"])
 def test_eigh_of_a_round_size(measure, name):
-    x, backend = generate_data(2048, 512, "float64"), DEVICES["numpy-cpu"]
+    x, backend = generate_data(2048, 512, "float64"), NUMPY_BACKEND
     gram_matrix, eigh = (
         x.T @ x,
         backend.linalg.eigh if name == "padded" else backend.linalg.compute_unpadded_eigh,
@@ -70,8 +71,9 @@ def test_eigh_of_a_round_size(measure, name):
 @pytest.mark.parametrize(
     ("device", "primitive", "shape", "call"), CASES, ids=[f"{c[0]}-{c[1]}" for c in CASES]
 )
-def test_primitive(measure, device, primitive, shape, call, name):
-    own = DEVICES[device]
+def test_primitive(measure, size, device, primitive, shape, call, name):
+    own = get_device_backend(device)
     backend = own if name == "override" else Backend(own.xp, own.device)
+    shape = [min(length, max(int(length / size.shrink_factor), 256)) for length in shape]
     x = to_device(generate_data(*shape, "float32"), device)
     measure(lambda: call(backend, x), "Fast paths", primitive, name, device)

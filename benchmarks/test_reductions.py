@@ -5,6 +5,7 @@ import pytest
 
 import pca_xp
 from benchmarks import devices, workloads
+from pca_xp._bench.devices import to_device, to_numpy
 from tests.support.mixtures import compute_amari_distance, simulate_mixture
 
 decomposition = pytest.importorskip("sklearn.decomposition")
@@ -62,7 +63,7 @@ def fit_plain_torch(x, tol=1e-4, max_iter=200):
 def test_ica(measure, size, dtype, name, device):
     shape = int(500_000 / size.shrink_factor), max(int(64 / size.shrink_factor), 4)
     rows, mixing = simulate_mixture(*shape)
-    x = devices.to_device(rows.astype(dtype), device)
+    x = to_device(rows.astype(dtype), device)
 
     def fit_model():
         if name == PLAIN_TORCH_NAME:
@@ -73,7 +74,7 @@ def test_ica(measure, size, dtype, name, device):
         return peer.fit(x).components_
 
     def describe_error(unmixing):
-        distance = compute_amari_distance(devices.to_numpy(unmixing) @ mixing)
+        distance = compute_amari_distance(to_numpy(unmixing) @ mixing)
         return {"note": f"Amari distance {distance:.5f}"}
 
     measure(fit_model, "ICA", f"{shape[0]:,} × {shape[1]}, {dtype}", name, device, describe_error)

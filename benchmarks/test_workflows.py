@@ -4,7 +4,8 @@ import pytest
 
 import pca_xp
 from benchmarks import workloads
-from benchmarks.devices import DEVICES, to_device
+from benchmarks.devices import DEVICES
+from pca_xp._bench.devices import to_device
 
 torch = pytest.importorskip("torch")
 SECTION = "Workflows"

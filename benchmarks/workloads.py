@@ -2,18 +2,54 @@
 
 import functools
 import importlib
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from benchmarks.devices import DEVICES, is_gpu, release_gpu_memory, to_device
+from benchmarks.devices import release_gpu_memory
+from pca_xp._bench import workloads as base
+from pca_xp._bench.devices import get_device_backend, is_gpu, to_device
 from pca_xp._bench.workloads import (
-    Workload,
     compute_max_relative_error,
     compute_true_variances,
     generate_data,
 )
 
 _MAX_GPU_RANK = 4096
+_MAX_DRAW_FACTOR = 1.3
+_MAX_DRAW_RATIO_CHANGE = 0.04
+
+
+@dataclass(frozen=True)
+class Workload(base.Workload):
+    """A workload whose data are generated, unless it has a `path`."""
+
+    decay: float = 1.0  # variances fall as i ** -decay
+
+    def shrink(self, factor):
+        """Return the same kind of problem with `factor` times fewer rows and columns."""
+        if self.path or factor == 1:
+            return self
+        row_count = min(self.row_count, max(int(self.row_count / factor), 60))
+        column_count = min(self.column_count, max(int(self.column_count / factor), 30))
+        max_count = max(min(row_count, column_count) // 6, 2)
+        k = min(self.k, max_count) if isinstance(self.k, int) else self.k
+        return replace(self, row_count=row_count, column_count=column_count, k=k)
+
+    def draw_neighbor(self, rng):
+        """Return a problem whose rows, columns and k each differ by a random factor near 1."""
+
+        def draw_count(count):
+            return round(count * _MAX_DRAW_FACTOR ** rng.uniform(-1, 1))
+
+        row_count, column_count = draw_count(self.row_count), draw_count(self.column_count)
+        k = self.k
+        if isinstance(k, int):
+            k = draw_count(k)
+        elif k is not None:
+            k = round(k + _MAX_DRAW_RATIO_CHANGE * rng.uniform(-1, 1), 3)
+        return replace(self, row_count=row_count, column_count=column_count, k=k)
+
 
 CPU_WORKLOADS = [
     Workload("table", 178, 13, "float64", 2),
@@ -62,7 +98,7 @@ def get_workload(name, device="numpy-cpu"):
 
 def generate_device_data(workload, device):
     """Return such data with a rank of at most 4,096, and entries of unit variance on average."""
-    backend = DEVICES[device]
+    backend = get_device_backend(device)
     xp, generator = backend.xp, backend.create_generator(1)
     dtype = backend.get_float_dtype(64 if workload.dtype == "float64" else 32)
     rank = min(workload.row_count, workload.column_count, _MAX_GPU_RANK)

@@ -9,6 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks import report
+from benchmarks.gpu_check import tables
+
 pytest.importorskip("pytest_benchmark")
 
 
@@ -16,6 +19,8 @@ def run_module(module, *arguments):
     command = [sys.executable, "-m", module, *map(str, arguments)]
     # pytest-benchmark disables itself if it inherits the variables of an xdist worker.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_XDIST")}
+    # Importing the other installed plugins would slow each nested pytest.
+    environment.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_PLUGINS="pytest_benchmark.plugin")
     result = subprocess.run(
         command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
     )
@@ -31,7 +36,7 @@ def test_the_suite_runs_and_writes_its_report(tmp_path):
         "pytest", "benchmarks", "--size=toy", "--draw=1", f"--benchmark-json={results}", *only
     )
     assert code == 0, output
-    assert run_module("benchmarks.report", results, "--to", tmp_path)[0] == 0
+    report.main([str(results), f"--to={tmp_path}"])
     page = (tmp_path / "benchmark-results.md").read_text("utf-8")
     assert "Geometric mean" in page
     assert "--draw 1" in page
@@ -68,7 +73,8 @@ def test_malformed_options_are_rejected(option, message):
 
 
 def test_the_planner_check_runs():
-    assert "of 3 within" in run_module("benchmarks.planner", "--draws=3", "--largest=2e4")[1]
+    options = "--draws=3", "--largest=2e4", "--seconds=0"
+    assert "of 3 within" in run_module("benchmarks.planner", *options)[1]
 
 
 def test_the_cuda_path_command_reports_a_fit(tmp_path):
@@ -89,7 +95,7 @@ def test_the_gpu_check_runs_dry_and_writes_its_tables(tmp_path):
     assert code == 0, output
     sections = [r["section"] for r in json.loads(path.read_text())["records"]]
     assert set(sections) == {"fit", "transform", "stream", "batched", "host", "tests"}
-    assert run_module("benchmarks.gpu_check.tables", path, "--to", page)[0] == 0
+    tables.main([str(path), f"--to={page}"])
     text = page.read_text("utf-8")
     assert "commit `abc`" in text
     assert "3 passed, 0 failed" in text

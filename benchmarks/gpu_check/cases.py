@@ -4,17 +4,17 @@ import functools
 import math
 
 import pca_xp
-from benchmarks.devices import DEVICES, is_gpu, to_device, to_numpy
 from benchmarks.gpu_check.timing import measure_seconds, profile_kernels
-from benchmarks.workloads import GPU_WORKLOADS, generate_device_data
+from benchmarks.peers import list_implementations
+from benchmarks.workloads import GPU_WORKLOADS, Workload, generate_device_data
+from pca_xp._bench.devices import get_device_backend, is_gpu, to_device, to_numpy
 from pca_xp._bench.peers import (
     OWN_NAME,
     PLAIN_RECIPE_NAME,
     compute_competitive_flops,
     fit_plain_recipe,
-    list_implementations,
 )
-from pca_xp._bench.workloads import Workload, compute_max_relative_error, compute_true_variances
+from pca_xp._bench.workloads import compute_max_relative_error, compute_true_variances
 from tests.support.accuracy import TOLERANCES, compute_clause_ratios
 
 STREAM_WORKLOAD = next(workload for workload in GPU_WORKLOADS if workload.name == "activations")
@@ -65,9 +65,12 @@ def compare_functions(section, device, own_function, peers, describe=lambda resu
 
 def create_fit_checker(x, workload, device):
     """Return `describe` for a peer's variances, or for a `PCA`, which must keep the guarantee."""
-    true_variances, backend = compute_true_variances(x, workload, device), DEVICES[device]
+    true_variances, backend = (
+        compute_true_variances(x, workload, device),
+        get_device_backend(device),
+    )
 
-    def migrate_v1_parameters(result, name):
+    def describe_fit(result, name):
         if name != OWN_NAME:
             return {"error": compute_max_relative_error(result, true_variances)}
         data = backend.xp.astype(x, backend.accumulation_dtype)
@@ -88,7 +91,7 @@ def create_fit_checker(x, workload, device):
             "kernel_failures": result.fit_report_.kernel_failures,
         }
 
-    return migrate_v1_parameters
+    return describe_fit
 
 
 def measure_fit(workload, *, device, with_peers):
@@ -96,14 +99,12 @@ def measure_fit(workload, *, device, with_peers):
     max_flops = compute_competitive_flops(workload)
     peers = {
         peer.name: lambda fit=peer.fit: fit(x, k).variances
-        for peer in (list_implementations(device) if with_peers else ())
+        for peer in (list_implementations(workload, max_flops, device) if with_peers else ())
         # "auto" is pca_xp, or it selects one of the solvers that are timed by name.
-        if peer.method != "auto" and peer.can_run(workload, max_flops, device)
+        if peer.method != "auto"
     }
-    migrate_v1_parameters = create_fit_checker(x, workload, device)
-    yield from compare_functions(
-        "fit", device, lambda: pca_xp.PCA(k).fit(x), peers, migrate_v1_parameters
-    )
+    describe_fit = create_fit_checker(x, workload, device)
+    yield from compare_functions("fit", device, lambda: pca_xp.PCA(k).fit(x), peers, describe_fit)
     pca = pca_xp.PCA(k).fit(x)
     mean, components = pca.mean_, pca.components_
     peers = {"(x - mean) @ components.T": lambda: (x - mean) @ components.T}
@@ -111,7 +112,7 @@ def measure_fit(workload, *, device, with_peers):
 
 
 def measure_batched(shape, k, *, device, with_peers):
-    xp, row_count = DEVICES[device].xp, math.prod(shape[:2])
+    xp, row_count = get_device_backend(device).xp, math.prod(shape[:2])
     x = generate_device_data(Workload("", row_count, shape[2], "float32", k), device).reshape(shape)
 
     def decompose_covariances(x=x):
@@ -122,7 +123,7 @@ def measure_batched(shape, k, *, device, with_peers):
         values = xp.pca_lowrank(x, q=min(2 * k + 10, *shape[1:]), niter=7)[1]
         return values[:, :k] ** 2 / (shape[1] - 1)
 
-    def migrate_v1_parameters(result, name):
+    def describe_fit(result, name):
         variances = to_numpy(result.explained_variance_ if name == OWN_NAME else result)
         error = float(abs(variances[: len(expected)] / expected - 1).max())
         assert name != OWN_NAME or error < 2 * TOLERANCES["float32"][0], error
@@ -134,14 +135,14 @@ def measure_batched(shape, k, *, device, with_peers):
         peers["torch.pca_lowrank"] = fit_lowrank
     own_function = functools.partial(pca_xp.PCA(k, batched=True).fit, x)
     peers = peers if with_peers else {}
-    yield from compare_functions("batched", device, own_function, peers, migrate_v1_parameters)
+    yield from compare_functions("batched", device, own_function, peers, describe_fit)
 
 
 def measure_stream(workload, batch_size, *, device, with_peers):
     import torch
 
-    x, (row_count, size) = generate_device_data(workload, device), workload.shape
-    batches = x.split(batch_size)
+    x = generate_device_data(workload, device)
+    (row_count, size), batches = x.shape, x.split(batch_size)
 
     def fit_layer():
         return pca_xp.nn.PCA(size, workload.k, device=x.device).fit(batches)
@@ -156,16 +157,19 @@ def measure_stream(workload, batch_size, *, device, with_peers):
         return values.flip(0)[: workload.k] / (row_count - 1)
 
     def describe_stream(result, name):
-        return migrate_v1_parameters(result.to_estimator() if name == OWN_NAME else result, name)
+        return describe_fit(result.to_estimator() if name == OWN_NAME else result, name)
 
-    migrate_v1_parameters = create_fit_checker(x, workload, device)
+    describe_fit = create_fit_checker(x, workload, device)
     peers = {"addmm_ and eigh": fit_by_hand} if with_peers else {}
     yield from compare_functions("stream", device, fit_layer, peers, describe_stream)
 
 
 def measure_host_fit(workload, *, device, with_peers):
     x = generate_device_data(workload, device)
-    host_array, device_type = DEVICES[device].to_host(x), "cuda" if is_gpu(device) else "cpu"
+    host_array, device_type = (
+        get_device_backend(device).to_host(x),
+        "cuda" if is_gpu(device) else "cpu",
+    )
 
     def fit_from_host():
         return pca_xp.PCA(workload.k, device=device_type).fit(host_array)
@@ -174,5 +178,5 @@ def measure_host_fit(workload, *, device, with_peers):
         return fit_plain_recipe(to_device(host_array, device), workload.k).variances
 
     peers = {f"upload, {PLAIN_RECIPE_NAME}": upload_and_fit} if with_peers else {}
-    migrate_v1_parameters = create_fit_checker(x, workload, device)
-    yield from compare_functions("host", device, fit_from_host, peers, migrate_v1_parameters)
+    describe_fit = create_fit_checker(x, workload, device)
+    yield from compare_functions("host", device, fit_from_host, peers, describe_fit)

@@ -6,15 +6,9 @@ import statistics
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.markdown import format_ratio, format_table
 from pca_xp._bench.peers import OWN_NAME
-from pca_xp._bench.report import (
-    format_error,
-    format_ratio,
-    format_table,
-    format_time,
-    group_by,
-    is_accurate,
-)
+from pca_xp._bench.report import format_error, format_time, group_by, is_accurate
 
 _TITLES = {
     "fit": "`fit`",

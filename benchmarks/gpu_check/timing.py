@@ -3,7 +3,7 @@
 import statistics
 import timeit
 
-from benchmarks.devices import is_gpu, synchronize
+from pca_xp._bench.devices import is_gpu, synchronize
 
 _BUDGET_SECONDS = 0.15
 _MAX_REPEATED_SECONDS = 1.5  # the warm-up of a slower peer is its only call

@@ -9,6 +9,9 @@ from collections import Counter
 
 import pytest
 
+from benchmarks.devices import configure_libraries, release_gpu_memory
+from pca_xp._bench.devices import describe_hardware, get_gpu_name, get_package_versions
+
 _MAX_TEST_WORKERS = 14
 
 
@@ -22,10 +25,8 @@ def run_stage(stage, arguments, connection):
 
 
 def _run_timings(device, arguments, send):
-    from benchmarks.devices import release_gpu_memory
-    from benchmarks.gpu_check.cases import list_cases
-    from pca_xp._bench.devices import get_gpu_name
-    from pca_xp._bench.environment import describe_hardware, get_package_versions
+    configure_libraries()
+    from benchmarks.gpu_check.cases import list_cases  # it imports SciPy
 
     warnings.simplefilter("ignore")  # the peers emit many
     machine = {"gpu": get_gpu_name(device), "versions": get_package_versions()}
@@ -65,6 +66,7 @@ class _TestReporter:
 
 def _run_tests(is_dry_run, send):
     os.environ.update(OMP_NUM_THREADS="2", OMP_WAIT_POLICY="passive", JAX_PLATFORMS="cpu")
+    os.environ.setdefault("SCIPY_ARRAY_API", "1")
     worker_count = min(os.cpu_count(), _MAX_TEST_WORKERS)
     options = ["--require-gpu", "-k", "cuda or cupy", f"-n{worker_count}", "--dist=worksteal"]
     if is_dry_run:

@@ -1,17 +1,25 @@
-"""Transfers, synchronization and peak memory. A device has a name such as "torch-cuda"."""
+"""Devices, named like "torch-cuda": their description, and the time and memory of a call."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
+import math
+import os
+import platform
 import re
 import sys
+import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pca_xp._backends.arrays import Array
 from pca_xp._backends.base import Backend
+from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._backends.registry import get_backend, get_backend_by_name
 from pca_xp._core.dtype_limits import HostArray
 
@@ -21,6 +29,23 @@ DEVICE_TYPES = {
     "cupy": ("cuda",),
     "jax": ("cpu", "cuda", "tpu"),
 }
+_PACKAGES = (
+    "pca-xp numpy scipy torch triton cupy cupy-cuda12x cupy-cuda13x jax scikit-learn "
+    "scikit-learn-intelex torch-pca cuml cuml-cu12 cuml-cu13 dask-ml"
+)
+_MIN_ROUND_COUNT, _MAX_ROUND_COUNT = 3, 2000
+
+
+class TimeBudget(NamedTuple):
+    seconds: float  # to spend on the rounds
+    max_repeated_seconds: float  # on a CPU, a call with a longer warm-up has one round
+    pause_seconds: float  # lets the spinning threads of the previous library sleep
+
+
+class Measurement(NamedTuple):
+    result: Any
+    round_seconds: list[float]
+    memory: int | None  # the peak of extra bytes, if it is known
 
 
 @functools.cache
@@ -41,6 +66,30 @@ def get_gpu_name(device: str) -> str | None:
     if device == "cupy-cuda":
         return sys.modules["cupy"].cuda.runtime.getDeviceProperties(handle.id)["name"].decode()
     return getattr(handle, "device_kind", None) if is_gpu(device) else None
+
+
+def get_package_versions() -> dict[str, str]:
+    """Return the version of each installed package that affects the times."""
+    import importlib.metadata  # it is slow to import
+
+    versions = {}
+    for name in _PACKAGES.split():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def describe_hardware() -> dict[str, Any]:
+    """Return the host's processor, memory and platform. No value identifies the host or a user."""
+    memory_bytes, names = NUMPY_BACKEND.executor.get_total_memory_bytes(), []
+    with contextlib.suppress(OSError):  # on Linux, `platform` reports only the architecture
+        names = re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return {
+        "cpu": names[0] if names else platform.processor() or platform.machine(),
+        "cpu_count": getattr(os, "process_cpu_count", os.cpu_count)(),
+        "memory_bytes": memory_bytes if math.isfinite(memory_bytes) else None,
+        "platform": platform.platform(),
+    }
 
 
 def to_device(x: Array, device: str) -> Array:
@@ -72,9 +121,37 @@ def synchronize[Result](result: Result, device: str) -> Result:
     return result
 
 
-def measure_peak_memory[Result](
-    function: Callable[[], Result], device: str
-) -> tuple[Result, int | None]:
+def measure_call(
+    function: Callable[[], Any],
+    device: str,
+    budget: TimeBudget,
+    time_rounds: Callable[..., list[float]] = timeit.repeat,
+) -> Measurement:
+    """Warm `function` up, measure its memory, and time as many rounds as fit in `budget`."""
+    result = memory = None
+
+    def call_function() -> Any:
+        return synchronize(function(), device)
+
+    def measure_memory() -> None:
+        nonlocal result, memory
+        result, memory = _measure_peak_memory(call_function, device)
+
+    time.sleep(budget.pause_seconds)
+    seconds = timeit.timeit(call_function, number=1)
+    if seconds > budget.max_repeated_seconds and not is_gpu(device):
+        round_seconds = time_rounds(measure_memory, number=1, repeat=1)  # for time and memory
+    else:
+        seconds = min(seconds, timeit.timeit(measure_memory, number=1))
+        if seconds < budget.seconds / 3:  # much of that may have been the warm-up
+            seconds = timeit.timeit(call_function, number=1)
+        min_count = 1 if is_gpu(device) and seconds > 4 * budget.seconds else _MIN_ROUND_COUNT
+        round_count = min(max(int(budget.seconds / seconds), min_count), _MAX_ROUND_COUNT)
+        round_seconds = time_rounds(call_function, number=1, repeat=round_count)
+    return Measurement(result=result, round_seconds=round_seconds, memory=memory)
+
+
+def _measure_peak_memory(function: Callable[[], Any], device: str) -> tuple[Any, int | None]:
     """Call `function`. Return its result, and its peak of extra bytes if that is known."""
     if device == "torch-cuda":
         cuda = sys.modules["torch"].cuda

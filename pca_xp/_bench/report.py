@@ -1,10 +1,15 @@
-"""Records as text: the ranking, the recommendation, and what was not timed."""
+"""Records as text and as a chart: the ranking, the recommendation, and what was not timed."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
+from pca_xp._core.errors import import_optional_dependency
+
 MAX_ACCURATE_ERROR = 1e-3
+DARK_COLOR, LIGHT_COLOR = "#1f6fb2", "#a9c4db"
+_MAX_TITLE_LINE_LENGTH = 80
 
 # One measurement. It has a name, a device, seconds and memory; a fit has an error and a solver too.
 type Record = dict[str, Any]
@@ -38,10 +43,6 @@ def format_memory(record: Record) -> str:
     return "" if record["memory"] is None else f"{record['memory'] / 1e6:,.0f}"
 
 
-def format_ratio(value: float | None) -> str:
-    return f"{value:.2f}×" if value else ""
-
-
 def escape_unprintable(text: str) -> str:
     """Escape control characters and undecodable bytes, which terminals, SVG and fonts mishandle."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
@@ -49,12 +50,6 @@ def escape_unprintable(text: str) -> str:
 
 def format_label(record: Record) -> str:
     return " on ".join(filter(None, (record["name"], record["device"])))
-
-
-def format_table(header: Sequence[str], rows: Rows) -> str:
-    """Return a Markdown table."""
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(cell or "" for cell in line) + " |" for line in lines)
 
 
 def format_columns(header: Sequence[str], rows: Rows) -> str:
@@ -121,6 +116,37 @@ def format_recommendation(records: Sequence[Record]) -> str:
     if best_from_host is not best:
         line += f". Including the transfer from NumPy, {format_label(best_from_host)} is faster"
     return f"{line}."
+
+
+def draw_ranking(records: Sequence[Record], title_lines: Sequence[str], path: Path) -> None:
+    """Write the fit time of each record, in order. The title is never interpreted as markup."""
+    figure_class = import_optional_dependency("matplotlib.figure", "plot").Figure
+    figure = figure_class((9, 1.8 + 0.28 * len(records)), layout="constrained")
+    ax = figure.subplots()
+    medians = [1e3 * record["seconds"] for record in records]
+    whiskers = [
+        [1e3 * (record["seconds"] - record["q1_seconds"]) for record in records],
+        [1e3 * (record["q3_seconds"] - record["seconds"]) for record in records],
+    ]
+    colors = [DARK_COLOR if is_accurate(record) else LIGHT_COLOR for record in records]
+    bars = ax.barh([*map(format_label, records)], medians, xerr=whiskers, color=colors)
+    ax.bar_label(bars, [*map(_format_bar_label, records)], padding=3, fontsize="small")
+    ax.set_xlabel("Median fit time in ms, and its quartiles (dark bars are accurate)")
+    ax.set_xlim(0, 1.25e3 * max(record["q3_seconds"] for record in records))  # room for labels
+    ax.set_ylim(len(records) - 0.4, -0.6)
+    ax.spines[["top", "right"]].set_visible(False)
+    figure.suptitle("\n".join(map(_format_title_line, title_lines)), parse_math=False, usetex=False)
+    figure.savefig(path, dpi=130)
+
+
+def _format_bar_label(record: Record) -> str:
+    has_large_error = record["error"] is not None and not is_accurate(record)
+    return format_time(record) + (f", error {format_error(record)}" if has_large_error else "")
+
+
+def _format_title_line(text: str) -> str:
+    line = escape_unprintable(text)
+    return line if len(line) <= _MAX_TITLE_LINE_LENGTH else f"{line[:_MAX_TITLE_LINE_LENGTH]}..."
 
 
 def _format_solver(record: Record) -> str:

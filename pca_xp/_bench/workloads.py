@@ -3,9 +3,8 @@
 import argparse
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
@@ -16,8 +15,6 @@ from pca_xp._core.dtype_limits import HostArray
 
 # A variance below this fraction of the first does not count towards an implementation's error.
 MIN_COUNTED_VARIANCE = 1e-8
-_MAX_DRAW_FACTOR = 1.3
-_MAX_DRAW_RATIO_CHANGE = 0.04
 
 type ComponentRequest = int | float | None  # a count, a variance ratio, or all
 
@@ -29,7 +26,6 @@ class Workload:
     column_count: int
     dtype: str
     k: ComponentRequest
-    decay: float = 1.0  # variances fall as i ** -decay
     path: Path | None = None  # a .npy file, or SciPy's .npz; None for synthetic data
     is_sparse: bool = False
     is_standardized: bool = False  # whether each fit scales the columns to unit variance
@@ -40,43 +36,12 @@ class Workload:
             f"{shape} {self.dtype}, k = {self.k or 'all'}{', standardized' * self.is_standardized}"
         )
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.row_count, self.column_count
-
     def load_data(self) -> Array:
         """Return the NumPy array or the SciPy sparse array at `path`."""
         import scipy.sparse  # at module level, SciPy would delay the start of every subcommand
 
         assert self.path
         return scipy.sparse.load_npz(self.path) if self.is_sparse else np.load(self.path)
-
-    def shrink(self, factor: float) -> Self:
-        """Return the same kind of problem with `factor` times fewer rows and columns."""
-        if self.path or factor == 1:
-            return self
-        row_count = min(self.row_count, max(int(self.row_count / factor), 60))
-        column_count = min(self.column_count, max(int(self.column_count / factor), 30))
-        max_count = max(min(row_count, column_count) // 6, 2)
-        k = min(self.k, max_count) if isinstance(self.k, int) else self.k
-        return replace(self, row_count=row_count, column_count=column_count, k=k)
-
-    def draw_neighbor(self, rng: np.random.Generator) -> Self:
-        """Return a problem whose rows, columns and k each differ by a random factor near 1."""
-
-        def draw_count(count: int) -> int:
-            return round(count * _MAX_DRAW_FACTOR ** rng.uniform(-1, 1))
-
-        row_count, column_count, k = (
-            draw_count(self.row_count),
-            draw_count(self.column_count),
-            self.k,
-        )
-        if isinstance(k, int):
-            k = draw_count(k)
-        elif k is not None:
-            k = round(k + _MAX_DRAW_RATIO_CHANGE * rng.uniform(-1, 1), 3)
-        return replace(self, row_count=row_count, column_count=column_count, k=k)
 
 
 def parse_shape(text: str) -> tuple[int, int]:
@@ -89,13 +54,11 @@ def parse_shape(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def generate_data(
-    row_count: int, column_count: int, dtype: str, decay: float = 1.0, seed: int = 0
-) -> HostArray:
-    """Return Gaussian rows with randomly rotated axes, and column means of order one."""
+def generate_data(row_count: int, column_count: int, dtype: str, decay: float = 1.0) -> HostArray:
+    """Return Gaussian rows with variances i ** -`decay` on random axes, and means of order one."""
     import scipy.fft  # at module level, SciPy would delay the start of every subcommand
 
-    rng, working_dtype = np.random.default_rng(seed), np.promote_types(dtype, np.float32)
+    rng, working_dtype = np.random.default_rng(0), np.promote_types(dtype, np.float32)
     x = rng.standard_normal((row_count, column_count), dtype=working_dtype)
     x *= np.arange(1, column_count + 1) ** (-decay / 2)
     for _ in range(2):  # a rotation that needs no d × d matrix
@@ -107,23 +70,25 @@ def generate_data(
 
 def compute_true_variances(x: Array, workload: Workload, device: str = "numpy-cpu") -> HostArray:
     """Return at least the leading k variances of `x`, which is on `device`, from float64."""
-    import scipy.linalg
-    import scipy.sparse.linalg
+    from scipy.linalg import svdvals
+    from scipy.sparse.linalg import aslinearoperator, svds
 
     backend, size, k = get_device_backend(device), min(x.shape), workload.k
-    if workload.is_sparse:
+    if workload.is_sparse and isinstance(k, int) and k < size - 1:
         x = x.astype(np.float64)
-        if isinstance(k, int) and k < size - 1:
-            return _compute_sparse_variances(x, k, workload.is_standardized)
-        x = x.toarray()
+        x = scale_columns(x) if workload.is_standardized else x
+        means = aslinearoperator(np.ones((x.shape[0], 1))) @ aslinearoperator(x.mean(axis=0)[None])
+        values = svds(aslinearoperator(x) - means, k, return_singular_vectors=False)
+        return np.sort(values)[::-1] ** 2 / (x.shape[0] - 1)
+    x = x.toarray() if workload.is_sparse else x
     x = backend.xp.astype(x, backend.accumulation_dtype)  # always a copy
     x -= backend.xp.mean(x, axis=0)
     if workload.is_standardized:
         x = scale_columns(x)
     if k is None and (workload.dtype == "float64" or not is_gpu(device)):
-        squares = scipy.linalg.svdvals(to_numpy(x)) ** 2
+        squares = svdvals(to_numpy(x)) ** 2
     elif isinstance(k, int) and size > max(3000, 20 * k) and not is_gpu(device):
-        squares = np.sort(scipy.sparse.linalg.svds(x, k, return_singular_vectors=False))[::-1] ** 2
+        squares = np.sort(svds(x, k, return_singular_vectors=False))[::-1] ** 2
     else:
         squares = to_numpy(backend.xp.linalg.eigvalsh(x.T @ x if len(x) > size else x @ x.T))[::-1]
     return squares / (len(x) - 1)
@@ -141,15 +106,6 @@ def scale_columns(x: Array) -> Array:
     squares += (row_count - np.bincount(columns, minlength=x.shape[1])) * means**2
     deviations = np.where(squares > 0, np.sqrt(squares / (row_count - 1)), 1)
     return type(x)(((x.data / deviations[columns]).astype(x.dtype), columns, x.indptr), x.shape)
-
-
-def _compute_sparse_variances(x: Array, k: int, is_standardized: bool) -> HostArray:
-    from scipy.sparse.linalg import aslinearoperator, svds
-
-    x = scale_columns(x) if is_standardized else x
-    means = aslinearoperator(np.ones((x.shape[0], 1))) @ aslinearoperator(x.mean(axis=0)[None])
-    singular_values = svds(aslinearoperator(x) - means, k, return_singular_vectors=False)
-    return np.sort(singular_values)[::-1] ** 2 / (x.shape[0] - 1)
 
 
 def compute_max_relative_error(variances: Array, true_variances: HostArray) -> float:

@@ -6,8 +6,6 @@ import platform
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -16,16 +14,14 @@ import safetensors
 from pca_xp._backends.arrays import Array
 from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._bench import report
-from pca_xp._bench.chart import draw_ranking
-from pca_xp._bench.comparison import Comparison, ProgressCallback, compare_implementations
-from pca_xp._bench.environment import describe_hardware, get_package_versions
+from pca_xp._bench.comparison import Comparison
+from pca_xp._bench.devices import describe_hardware, get_package_versions
 from pca_xp._bench.workloads import ComponentRequest, Workload, generate_data, parse_shape
-from pca_xp._cli.outputs import validate_distinct_paths, validate_suffix, write_npy
+from pca_xp._cli.outputs import stage_outputs, validate_suffix, write_npy
 from pca_xp._cli.plots import PLOT_SUFFIXES
 from pca_xp._cli.reading import SUPPORTED_FORMATS, read_table
 from pca_xp._cli.reading.options import ReadOptions, add_read_options, select_columns
 from pca_xp._cli.reading.table import create_array_table, make_names_unique
-from pca_xp._core.atomic_write import write_atomically
 from pca_xp._core.errors import import_optional_dependency
 from pca_xp._core.options import parse_n_components
 from pca_xp._core.progress import create_progress_bar
@@ -35,6 +31,7 @@ _DEFAULT_SHAPE = (10_000, 400)
 _DEFAULT_COMPONENT_COUNT = 10
 _MAX_MEMORY_FRACTION = 1 / 3  # each peer holds the data and at least one copy
 _JSON_FORMAT_VERSION = 1
+_BAR_FORMAT = "{n}/{total} |{bar:20}| {elapsed} {desc}"
 
 
 def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,18 +72,21 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_bench(arguments: argparse.Namespace) -> None:
     """Time every backend and peer, print the ranking, and write the requested outputs."""
-    _validate_outputs(arguments)
-    with ExitStack() as stack:
-        json_path, plot_path = (
-            path and stack.enter_context(write_atomically(path))
-            for path in (arguments.json, arguments.plot)
-        )
+    validate_suffix(arguments.plot, PLOT_SUFFIXES)
+    if arguments.plot:
+        import_optional_dependency("matplotlib", "plot")
+    input_paths = [arguments.file] if arguments.file else []
+    with (
+        stage_outputs(input_paths, [arguments.json, arguments.plot]) as (json_path, plot_path),
+        tempfile.TemporaryDirectory(prefix="pca-xp-") as directory,
+    ):
         for path in filter(None, (json_path, plot_path)):
             path.touch()  # fail now if the directory is read-only
-        directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="pca-xp-"))
         workload = _prepare_workload(arguments, Path(directory))
-        with _show_progress() as report_progress:
-            comparison = compare_implementations(workload, report_progress)
+        is_disabled = not sys.stderr.isatty()
+        with create_progress_bar(delay=0, bar_format=_BAR_FORMAT, disable=is_disabled) as bar:
+            comparison = Comparison(workload=workload, progress_bar=bar)
+            comparison.run_benchmarks()
         hardware = describe_hardware() | {"gpus": comparison.gpu_names}
         gpu_names = dict.fromkeys(filter(None, comparison.gpu_names.values()))
         machine = ", ".join([f"{hardware['cpu_count']} CPUs of {hardware['cpu']}", *gpu_names])
@@ -97,7 +97,8 @@ def run_bench(arguments: argparse.Namespace) -> None:
         if json_path:
             _write_json(json_path, comparison, hardware)
         if plot_path:
-            draw_ranking(comparison.records, [workload.name, str(workload), machine], plot_path)
+            title_lines = [workload.name, str(workload), machine]
+            report.draw_ranking(comparison.records, title_lines, plot_path)
 
 
 def _parse_component_request(text: str) -> ComponentRequest:
@@ -110,14 +111,6 @@ def _parse_component_request(text: str) -> ComponentRequest:
             f"{text!r} is not an integer >= 1, a variance ratio such as 0.9, or all"
         )
     return k
-
-
-def _validate_outputs(arguments: argparse.Namespace) -> None:
-    validate_suffix(arguments.plot, PLOT_SUFFIXES)
-    if arguments.plot:
-        import_optional_dependency("matplotlib", "plot")
-    output_paths = [path for path in (arguments.json, arguments.plot) if path]
-    validate_distinct_paths([arguments.file] if arguments.file else [], output_paths)
 
 
 def _read_values(arguments: argparse.Namespace) -> Array:
@@ -190,11 +183,11 @@ def _prepare_workload(arguments: argparse.Namespace, temporary_directory: Path) 
     if is_sparse:  # the sparse products of every library require float32 or float64
         dtype = np.promote_types(dtype, np.float32).name
     workload = Workload(
-        name,
-        row_count,
-        column_count,
-        dtype,
-        getattr(arguments, "k", min(_DEFAULT_COMPONENT_COUNT, *shape)),
+        name=name,
+        row_count=row_count,
+        column_count=column_count,
+        dtype=dtype,
+        k=getattr(arguments, "k", min(_DEFAULT_COMPONENT_COUNT, *shape)),
         path=temporary_directory / ("workload.npz" if is_sparse else "workload.npy"),
         is_sparse=is_sparse,
         is_standardized=arguments.standardize,
@@ -249,20 +242,6 @@ def _write_values(values: Array, workload: Workload) -> None:
         scipy.sparse.save_npz(workload.path, converted, compressed=False)
     else:
         write_npy(workload.path, iter([converted]), len(converted))
-
-
-@contextmanager
-def _show_progress() -> Iterator[ProgressCallback]:
-    if not sys.stderr.isatty():
-        yield lambda *_: None
-        return
-    with create_progress_bar(delay=0, bar_format="{n}/{total} |{bar:20}| {elapsed} {desc}") as bar:
-
-        def update_bar(label: str, finished_count: int, step_count: int) -> None:
-            bar.n, bar.total = finished_count, step_count
-            bar.set_description_str(label)
-
-        yield update_bar
 
 
 def _format_results(comparison: Comparison, title_lines: list[str]) -> str:

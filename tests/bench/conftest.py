@@ -1,9 +1,11 @@
 import json
+import pickle
+import warnings
 
 import pytest
 
 from pca_xp._bench import comparison
-from pca_xp._bench.timing import TimeBudget
+from pca_xp._bench.devices import TimeBudget
 from pca_xp._cli.main import _create_parser
 
 # Each solver has one defect. The output on stdout must not disturb the worker's responses.
@@ -55,6 +57,21 @@ def limit_packages(monkeypatch):
 
     set_packages()
     return set_packages
+
+
+@pytest.fixture
+def in_process_worker(monkeypatch):
+    """Run a worker's calls in this process, which has already imported the libraries."""
+
+    def call_function(worker, *request):
+        function, *arguments = pickle.loads(pickle.dumps(request))
+        try:
+            with warnings.catch_warnings(action="ignore"):  # a worker discards its stderr
+                return function(*arguments)
+        except Exception as error:
+            raise comparison.WorkerError(repr(error)) from error
+
+    monkeypatch.setattr(comparison.Worker, "call_function", call_function)
 
 
 @pytest.fixture

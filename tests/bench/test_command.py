@@ -12,8 +12,8 @@ import safetensors.numpy
 import scipy.sparse
 
 from pca_xp._backends.registry import list_installed_libraries
-from pca_xp._bench import tasks
-from pca_xp._bench.worker import Worker, WorkerError
+from pca_xp._bench import comparison
+from pca_xp._bench.comparison import Worker, WorkerError
 
 DATA = np.random.default_rng(0).standard_normal((60, 6)) * np.arange(1, 7)
 
@@ -69,17 +69,19 @@ def inject_failure(monkeypatch, failing_function):
     monkeypatch.setattr(Worker, "call_function", call_or_fail)
 
 
+@pytest.mark.usefixtures("in_process_worker")
 def test_failed_reference_keeps_the_times(run_command, limit_packages, monkeypatch):
-    inject_failure(monkeypatch, tasks.compute_reference)
+    inject_failure(monkeypatch, comparison.compute_reference)
     _, run = run_command("--shape=50x4")
     assert [record["error"] for record in run["results"]] == [None]
     assert "not checked" in run["recommendation"]
 
 
+@pytest.mark.usefixtures("in_process_worker")
 def test_run_without_results_keeps_the_old_output(
     run_command, limit_packages, monkeypatch, tmp_path, capsys
 ):
-    inject_failure(monkeypatch, tasks.measure_transfer)
+    inject_failure(monkeypatch, comparison.measure_transfer)
     (tmp_path / "run.json").write_text("old")
     with pytest.raises(RuntimeError, match="Every implementation failed"):
         run_command("--shape=50x4")
@@ -104,6 +106,7 @@ def test_npy_file_needs_no_extra(run_command, limit_packages, monkeypatch, tmp_p
 
 @pytest.mark.parametrize("k", ["2", "0.9"])
 @pytest.mark.parametrize("is_sparse", [False, True])
+@pytest.mark.usefixtures("in_process_worker")
 def test_standardized_fits_agree_with_the_reference(run_command, limit_packages, is_sparse, k):
     pytest.importorskip("sklearn")
     limit_packages("sklearn")
@@ -119,6 +122,7 @@ def test_standardized_fits_agree_with_the_reference(run_command, limit_packages,
     assert ("scikit-learn full" in errors) != is_sparse
 
 
+@pytest.mark.usefixtures("in_process_worker")
 def test_sparse_data_move_to_pytorch(run_command, limit_packages):
     pytest.importorskip("torch")
     limit_packages("torch")
@@ -130,6 +134,7 @@ def test_sparse_data_move_to_pytorch(run_command, limit_packages):
     assert not run["failed"]
 
 
+@pytest.mark.usefixtures("in_process_worker")
 def test_safetensors_matrix_is_selected_by_key(run_command, limit_packages):
     safetensors.numpy.save_file({"a": DATA[:9], "b": DATA, "c": DATA[0]}, "x.safetensors")
     with pytest.raises(ValueError, match=r"2 matrices \('a', 'b'\).*--key"):
@@ -155,6 +160,7 @@ def test_import_does_not_load_optional_or_slow_packages():
     assert not {"scipy", "torch", "sklearn", "matplotlib", "tqdm"}.intersection(modules)
 
 
+@pytest.mark.usefixtures("in_process_worker")
 def test_table_is_read_and_progress_is_shown(run_command, limit_packages, monkeypatch):
     pytest.importorskip("pyarrow"), pytest.importorskip("tqdm")
     terminal = io.StringIO()
@@ -168,6 +174,7 @@ def test_table_is_read_and_progress_is_shown(run_command, limit_packages, monkey
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="requires arbitrary bytes in a file name")
+@pytest.mark.usefixtures("in_process_worker")
 def test_file_name_stays_text(run_command, limit_packages, tmp_path):
     pytest.importorskip("matplotlib")
     name = '$\\frac$ --> <b>"&\x1b\udcff.npy'

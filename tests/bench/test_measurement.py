@@ -5,10 +5,10 @@ import re
 import numpy as np
 import pytest
 
-from pca_xp._bench import peers, timing, workloads
-from pca_xp._bench.devices import to_device, to_numpy
+from benchmarks.workloads import Workload
+from pca_xp._bench import peers, workloads
+from pca_xp._bench.devices import TimeBudget, measure_call, to_device, to_numpy
 from pca_xp._bench.report import format_recommendation
-from pca_xp._bench.workloads import Workload
 
 
 def create_record(name, seconds, error=1e-7, transfer_seconds=0.0):
@@ -85,7 +85,7 @@ def test_warm_up_is_not_a_round_and_memory_is_measured(max_repeated_seconds, rou
         calls.append(None)
         return np.ones(5_000_000).nbytes
 
-    budget = timing.TimeBudget(0.0, max_repeated_seconds, 0.0)
-    byte_count, round_seconds, memory = timing.measure_call(allocate_array, "numpy-cpu", budget)
+    budget = TimeBudget(0.0, max_repeated_seconds, 0.0)
+    byte_count, round_seconds, memory = measure_call(allocate_array, "numpy-cpu", budget)
     assert len(calls) > len(round_seconds) == round_count
     assert memory is None or memory == pytest.approx(byte_count, rel=0.2)
