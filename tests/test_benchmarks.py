@@ -19,8 +19,12 @@ def run_module(module, *arguments):
     command = [sys.executable, "-m", module, *map(str, arguments)]
     # pytest-benchmark disables itself if it inherits the variables of an xdist worker.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_XDIST")}
-    # Importing the other installed plugins would slow each nested pytest.
-    environment.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_PLUGINS="pytest_benchmark.plugin")
+    environment.update(
+        OMP_NUM_THREADS="1",  # on busy cores, threads would mostly wait for each other
+        # The other plugins take seconds to import, or to collect garbage at exit.
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
+        PYTEST_ADDOPTS="-p pytest_benchmark.plugin -p no:unraisableexception",
+    )
     result = subprocess.run(
         command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
     )

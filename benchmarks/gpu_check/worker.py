@@ -70,7 +70,7 @@ def _run_tests(is_dry_run, send):
     worker_count = min(os.cpu_count(), _MAX_TEST_WORKERS)
     options = ["--require-gpu", "-k", "cuda or cupy", f"-n{worker_count}", "--dist=worksteal"]
     if is_dry_run:
-        options = ["tests/backends/test_kernels.py", "-k", "simulated and plain"]
+        options = ["tests/backends/test_kernels.py", "-k", "numpy"]
     with contextlib.redirect_stdout(sys.stderr):
         status = pytest.main(["-qq", "--tb=short", "-rN", *options], [_TestReporter(send)])
     sys.exit(0 if status == pytest.ExitCode.TESTS_FAILED else status)  # failures have been sent

@@ -115,13 +115,13 @@ def draw_scatter(
 ) -> Axes:
     """Draw the `points`, (n, 2). With `confidence`, add an ellipse for each named class."""
     title, count = _truncate_name(label_name or ""), max(len(points), 1)
-    if labels is None:
+    if labels is None or not len(labels):
         groups, colors, class_count = np.zeros(len(points), int), [None], 1
     elif is_continuous(labels):
         (groups, colors), class_count = _draw_color_bar(ax, labels, title), 0
     else:
         groups, colors, class_count = _draw_legend(ax, labels, title)
-    for group in np.argsort(-np.bincount(groups), kind="stable"):  # draw small groups last
+    for group in np.argsort(-np.bincount(groups, minlength=1), kind="stable"):  # small groups last
         ax.scatter(
             *points[groups == group].T,
             color=colors[group],
@@ -131,8 +131,8 @@ def draw_scatter(
             rasterized=count > _MAX_VECTOR_POINT_COUNT,
         )
     if confidence:
-        for group in range(class_count):
-            _draw_ellipse(ax, points[groups == group], confidence, colors[group] or "C0")
+        for index in range(class_count):
+            _draw_ellipse(ax, points[groups == index], confidence, colors[index] or "C0")
     ax.set(xlabel=titles[0], ylabel=titles[1])
     return ax
 
