@@ -17,13 +17,13 @@ from pca_xp._backends.registry import (
     get_backend_by_name,
     list_installed_libraries,
 )
-from pca_xp._bench.report import format_columns
 from pca_xp._cli import outputs, plots
 from pca_xp._cli.reading import format_input_name, read_table
 from pca_xp._cli.reading.options import ReadOptions
 from pca_xp._cli.reading.table import Table, format_nonfinite_value
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import NonFiniteError
+from pca_xp._core.report import format_columns
 from pca_xp._data.frames import format_component_names
 from pca_xp._estimator.pca import create_estimator
 from pca_xp._storage.files import write_atomically

@@ -1,5 +1,6 @@
 """The record of how a fit was computed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -58,9 +59,19 @@ class FitReport:
     kernel_failures: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        rows = [("Solver", "Operand", "Outcome", "Iterations", "Passes", "Dtype", "Kernels")]
-        rows += [tuple(map(str, attempt[:-1])) for attempt in self.attempts]  # type: ignore[misc]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        header = "Solver", "Operand", "Outcome", "Iterations", "Passes", "Dtype", "Kernels"
+        rows = [[str(cell) for cell in attempt[: len(header)]] for attempt in self.attempts]
+        lines = [format_columns(header, rows)]
         lines += [f"{a.solver}: {a.message}" for a in self.attempts if a.message]
         return "\n".join([*lines, *self.kernel_failures])
+
+
+def format_columns(header: Sequence[str], rows: Sequence[Sequence[str | None]]) -> str:
+    """Return a table for a terminal. Columns whose cells start with a digit are right-aligned."""
+    columns = []
+    for column in zip(header, *rows, strict=True):
+        cells = [cell or "" for cell in column]
+        is_numeric = all(cell[0].isdigit() for cell in cells[1:] if cell)
+        width = max(map(len, cells))
+        columns.append([cell.rjust(width) if is_numeric else cell.ljust(width) for cell in cells])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
