@@ -1,17 +1,17 @@
-"""PyTorch's products at full precision, its symmetric products, and its decompositions."""
+"""PyTorch's decompositions, and its products at full precision: symmetric, or through oneDNN."""
 
 import functools
 import math
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.functional import linear
 
-from pca_xp._backends import onednn
-from pca_xp._backends.arrays import Array, DType, split_range
+from pca_xp._backends.arrays import Array, DType, divide_rounding_up, split_range
 from pca_xp._backends.base import Backend
 from pca_xp._backends.cuda import IS_TF32_FORCED
 from pca_xp._backends.linalg import LinearAlgebra, use_product_dtype
@@ -19,6 +19,10 @@ from pca_xp._backends.torch_autograd import is_plain_tensor, is_wrapped
 from pca_xp._core.errors import SolverError
 
 _PANEL_SIZE = 128
+MIN_ONEDNN_ELEMENTS = 1 << 19  # each new shape costs a millisecond or two of code generation
+_ONEDNN_OPERATION = "_linear_pointwise"  # private in PyTorch, so `is_onednn_valid` tests it
+_MAX_ONEDNN_RUN_LENGTH = 1024  # longer sums exceed `RoundingError.from_bits(32)`
+
 _SWITCHES = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.matmul}  # type: ignore[attr-defined]
 
 
@@ -43,14 +47,18 @@ class TorchLinearAlgebra(LinearAlgebra):
 
     @use_product_dtype
     def matmul(self, a: Array, b: Array) -> Array:
-        if not (self._is_cpu and onednn.can_use_onednn(a, b)):
+        if not (self._is_cpu and can_use_onednn(a, b)):
             return a @ b
-        return onednn.matmul(a, b) if a.is_contiguous() else onednn.matmul(b.mT, a.mT).mT
+        return (
+            _multiply_with_onednn(a, b)
+            if a.is_contiguous()
+            else _multiply_with_onednn(b.mT, a.mT).mT
+        )
 
     @use_product_dtype
     def multiply_add(self, x: Array, matrix: Array, bias: Array) -> Array:
-        if self._is_cpu and onednn.can_use_onednn(x, matrix) and is_plain_tensor(bias):
-            return onednn.matmul(x, matrix, bias)
+        if self._is_cpu and can_use_onednn(x, matrix) and is_plain_tensor(bias):
+            return _multiply_with_onednn(x, matrix, bias)
         if x.ndim == matrix.ndim == 2:
             return torch.addmm(bias, x, matrix)
         return super().multiply_add(x, matrix, bias)
@@ -79,7 +87,7 @@ class TorchLinearAlgebra(LinearAlgebra):
 
     @use_product_dtype
     def subtract_product(self, x: Array, left: Array, right: Array) -> Array:
-        if x.ndim == right.ndim == 2 and not (self._is_cpu and onednn.can_use_onednn(left, right)):
+        if x.ndim == right.ndim == 2 and not (self._is_cpu and can_use_onednn(left, right)):
             return torch.addmm(x, left, right, alpha=-1)
         return self.matmul(-left, right).add_(x)
 
@@ -97,7 +105,7 @@ class TorchLinearAlgebra(LinearAlgebra):
     def apply_gram_matrix(self, x: Array, vectors: Array) -> Array:
         if not self._is_cpu or x.ndim > 2:
             return (vectors @ x.mT) @ x
-        if onednn.can_use_onednn(x, vectors):
+        if can_use_onednn(x, vectors):
             return self.matmul(self.matmul(x, vectors.mT).mT.contiguous(), x)
         part_count = math.gcd(x.shape[0], torch.get_num_threads())
         if part_count == 1 or vectors.shape[-2] < 16:
@@ -113,8 +121,8 @@ class TorchLinearAlgebra(LinearAlgebra):
         if size < max(3 * _PANEL_SIZE, self.backend.cost_model.min_symmetric_size):
             return super().compute_gram_matrix(x)
         runs, multiply = [x], self.multiply_columns
-        if self._is_cpu and onednn.can_use_onednn(x):
-            runs, multiply = onednn.split_accumulation_blocks(x), _multiply_columns_with_onednn
+        if self._is_cpu and can_use_onednn(x):
+            runs, multiply = _split_into_runs(x), _multiply_columns_with_onednn
         elif self._is_cpu:
             multiply = _multiply_columns_directly
         elif x.shape[-2] < 8 * size:  # too little work for each launch
@@ -168,7 +176,7 @@ def _multiply_columns_directly(left: Array, right: Array) -> Array:
 
 
 def _multiply_columns_with_onednn(left: Array, right: Array) -> Array:
-    return onednn.matmul(left.mT, right)
+    return _multiply_with_onednn(left.mT, right)
 
 
 def is_reduced_precision_enabled(device_type: str) -> bool:
@@ -190,3 +198,54 @@ def fill_gram_matrix(
         gram_matrix[..., columns.start :, columns] = panel
         gram_matrix[..., columns, columns.stop :] = panel[..., panel_size:, :].mT
     return gram_matrix
+
+
+@functools.cache
+def is_onednn_preferred() -> bool:
+    """Return whether oneDNN is faster than MKL, which does not use AVX-512 on AMD processors."""
+    capabilities: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    is_amd = capabilities.get("sse4a")
+    return bool(is_amd and capabilities.get("avx512_f") and torch.backends.mkl.is_available())
+
+
+@functools.cache
+def is_onednn_valid() -> bool:
+    """Return whether the private operation exists and matches a float64 product."""
+    if any(name.endswith("_DEFAULT_FPMATH_MODE") for name in os.environ):  # rounds the operands
+        return False
+    values = torch.arange(64 * 48, dtype=torch.float32, device="cpu").sin().reshape(64, 48)
+    expected = values.double() @ values.double().mT + values[:, 0]
+    try:
+        actual = _multiply_with_onednn(values, values.mT, values[:, 0])
+        return torch.allclose(actual.double(), expected, rtol=0, atol=1e-4)
+    except Exception:
+        return False
+
+
+def can_use_onednn(*operands: Array) -> bool:
+    """Return whether the operands are large float32 matrices. The operation has no derivative."""
+    return (
+        max(x.numel() for x in operands) >= MIN_ONEDNN_ELEMENTS
+        and is_onednn_preferred()
+        and bool(torch.backends.mkldnn.enabled)
+        and all(x.is_cpu and x.dtype == torch.float32 and x.ndim == 2 for x in operands)
+        and all(min(x.shape) > 1 and is_plain_tensor(x) for x in operands)
+        and is_onednn_valid()
+    )
+
+
+def _multiply_with_onednn(a: Array, b: Array, bias: Array | None = None) -> Array:
+    """Return `a @ b + bias`. It copies `a` unless that is in row-major order."""
+    # A strided `b` would select a kernel that is hundreds of times slower.
+    b = b if b.mT.is_contiguous() else b.contiguous()
+    bias = None if bias is None else bias.flatten().contiguous()  # its strides are ignored
+    linear = getattr(torch.ops.mkldnn, _ONEDNN_OPERATION)
+    return linear(a.contiguous(), b.mT, bias, "none", [], "")
+
+
+def _split_into_runs(x: Array) -> list[Array]:
+    """Return the rows of `x` in runs that oneDNN adds accurately, each in column-major order."""
+    return [
+        run.mT.contiguous().mT
+        for run in x.chunk(divide_rounding_up(len(x), _MAX_ONEDNN_RUN_LENGTH))
+    ]

@@ -18,13 +18,13 @@ from pca_xp._bench import report
 from pca_xp._bench.comparison import Comparison
 from pca_xp._bench.devices import describe_hardware, get_package_versions
 from pca_xp._bench.workloads import ComponentRequest, Workload, generate_data, parse_shape
-from pca_xp._cli.outputs import stage_outputs, validate_suffix, write_npy
-from pca_xp._cli.plots import PLOT_SUFFIXES
+from pca_xp._cli.outputs import PLOT_SUFFIXES, stage_outputs, validate_suffix, write_npy
 from pca_xp._cli.reading import SUPPORTED_FORMATS, read_table
 from pca_xp._cli.reading.options import ReadOptions, add_read_options, select_columns
 from pca_xp._cli.reading.table import create_array_table, make_names_unique
 from pca_xp._core.errors import import_optional_dependency
 from pca_xp._core.options import parse_n_components
+from pca_xp._core.report import format_columns
 from pca_xp._data.frames import format_names
 
 _DEFAULT_SHAPE = (10_000, 400)
@@ -250,7 +250,7 @@ def _format_results(comparison: Comparison, title_lines: list[str]) -> str:
     omissions += report.format_omissions("Failed", comparison.failed)
     parts = [
         "\n".join(title_lines),
-        records and report.format_columns(*report.create_ranking(records)),
+        records and format_columns(*report.create_ranking(records)),
         "\n".join(omissions),
         records and report.format_recommendation(records),
     ]

@@ -17,7 +17,7 @@ from pca_xp._backends.registry import (
     get_backend_by_name,
     list_installed_libraries,
 )
-from pca_xp._cli import outputs, plots
+from pca_xp._cli import outputs
 from pca_xp._cli.reading import format_input_name, read_table
 from pca_xp._cli.reading.options import ReadOptions
 from pca_xp._cli.reading.table import Table, format_nonfinite_value
@@ -74,10 +74,10 @@ def run_fit(arguments: argparse.Namespace) -> None:
         if loadings_path:
             outputs.write_loadings(loadings_path, pca, rotation, table)
         if plot_path:
-            plots.write_table_plots(plot_path, pca, table)
+            outputs.write_table_plots(plot_path, pca, table)
         if report_path:
             input_name = format_input_name(Path(arguments.file.name))
-            plots.write_report(report_path, pca, rotation, table, input_name, advice)
+            outputs.write_report(report_path, pca, rotation, table, input_name, advice)
     paragraphs = [table.format_report(), str(pca.summary()), advice]
     if arguments.k == "parallel":
         paragraphs.append(f"Parallel analysis selected {pca.n_components_} component(s).")
@@ -123,7 +123,7 @@ def run_transform(arguments: argparse.Namespace) -> None:
 
 def run_demo(arguments: argparse.Namespace) -> None:
     """Fit the wine table on each installed backend, and plot the last fit."""
-    outputs.validate_suffix(arguments.plot, plots.PLOT_SUFFIXES)
+    outputs.validate_suffix(arguments.plot, outputs.PLOT_SUFFIXES)
     wine = load_wine()
     print("Wine (Forina et al.): 178 wines, 13 measurements, standardized")
     for library_name in list_installed_libraries():
@@ -137,7 +137,7 @@ def run_demo(arguments: argparse.Namespace) -> None:
     plot_path = arguments.plot or _find_unused_plot_path()
     try:
         with write_atomically(plot_path) as temporary_path:
-            plots.write_plots(
+            outputs.write_plots(
                 temporary_path, pca, wine.data, wine.cultivar, wine.feature_names, "cultivar"
             )
         print(f"\nThe plots are in {plot_path}")
@@ -150,8 +150,8 @@ def run_demo(arguments: argparse.Namespace) -> None:
 def _validate_fit_arguments(arguments: argparse.Namespace) -> None:
     outputs.validate_suffix(arguments.scores, outputs.SCORE_SUFFIXES)
     outputs.validate_suffix(arguments.loadings, outputs.SCORE_SUFFIXES)
-    outputs.validate_suffix(arguments.plot, plots.PLOT_SUFFIXES)
-    outputs.validate_suffix(arguments.report, plots.REPORT_SUFFIXES)
+    outputs.validate_suffix(arguments.plot, outputs.PLOT_SUFFIXES)
+    outputs.validate_suffix(arguments.report, outputs.REPORT_SUFFIXES)
     outputs.validate_model_path(arguments.output)
     if arguments.missing == "impute" and arguments.missing_policy == "drop":
         raise ValueError("--missing impute conflicts with --drop-missing. Pass one of them.")

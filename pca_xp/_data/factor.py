@@ -19,9 +19,8 @@ from pca_xp._backends.registry import get_backend
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.errors import SolverError
 from pca_xp._core.tolerance import get_tolerance
-from pca_xp._data.centered import CenteredMatrix, reduce_tall_rows
+from pca_xp._data.centered import CenteredMatrix, Standardization, reduce_tall_rows
 from pca_xp._data.source import LocalSource, Source, SourceTraits
-from pca_xp._data.standardization import Standardization
 from pca_xp._data.statistics import SufficientStatistics, merge_statistics
 
 # The factors by which the diagonal may grow before the next test. A matrix that was stored without

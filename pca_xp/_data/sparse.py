@@ -13,8 +13,8 @@ from pca_xp._backends.csr import Csr
 from pca_xp._backends.kernels import BlockKernels
 from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._core.errors import NonFiniteError
+from pca_xp._data.centered import can_center_implicitly
 from pca_xp._data.source import ColumnSums, LocalSource, SourceTraits, TransformProvider
-from pca_xp._data.standardization import can_center_implicitly
 
 _PANEL_COUNT = 4
 

@@ -18,9 +18,9 @@ from pca_xp._backends.arrays import Array, Block, Preprocessing
 from pca_xp._core.dtype_limits import HostArray
 from pca_xp._core.options import Options
 from pca_xp._core.report import SolverAttempt
+from pca_xp._data.centered import upload_preprocessing
 from pca_xp._data.dense import DenseSource
 from pca_xp._data.source import LocalSource, Partition, Source, add_in_place
-from pca_xp._data.standardization import upload_preprocessing
 from pca_xp._data.validation import validate_memory
 from pca_xp._fit.parallel_analysis import fit_with_parallel_analysis
 from pca_xp._fit.pipeline import fit_source

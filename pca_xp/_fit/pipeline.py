@@ -22,12 +22,16 @@ from pca_xp._core.errors import (
 from pca_xp._core.options import Options
 from pca_xp._core.report import FitReport, SolverAttempt
 from pca_xp._core.tolerance import get_tolerance
-from pca_xp._data.centered import CenteredMatrix, PassCounter
+from pca_xp._data.centered import (
+    CenteredMatrix,
+    PassCounter,
+    Standardization,
+    compute_column_scales,
+)
 from pca_xp._data.dense import DenseSource
 from pca_xp._data.factor import FactorSource
 from pca_xp._data.first_pass import compute_statistics
 from pca_xp._data.source import LocalSource, Source
-from pca_xp._data.standardization import Standardization, compute_column_scales
 from pca_xp._data.statistics import SufficientStatistics, convert_to_sample_count
 from pca_xp._data.validation import validate_row_count
 from pca_xp._fit.autodiff import attach_gradients

@@ -21,12 +21,11 @@ from pca_xp._core.errors import SolverError
 from pca_xp._core.options import Options
 from pca_xp._core.report import FitReport
 from pca_xp._core.tolerance import get_tolerance
-from pca_xp._data.centered import CenteredMatrix
+from pca_xp._data.centered import CenteredMatrix, Standardization
 from pca_xp._data.dense import DenseSource
 from pca_xp._data.factor import merge_without_loss
 from pca_xp._data.first_pass import compute_statistics, compute_streaming_statistics
 from pca_xp._data.source import LocalSource, Source
-from pca_xp._data.standardization import Standardization
 from pca_xp._data.statistics import FLOAT64_ROUNDING, SufficientStatistics, merge_statistics
 from pca_xp._data.validation import validate_memory
 from pca_xp._fit.pipeline import fit_statistics

@@ -14,8 +14,7 @@ from pca_xp._backends.numpy import NUMPY_BACKEND
 from pca_xp._core.dtype_limits import LIMITS, HostArray
 from pca_xp._core.errors import SolverError
 from pca_xp._core.report import Operand
-from pca_xp._data.centered import CenteredMatrix
-from pca_xp._data.standardization import Standardization
+from pca_xp._data.centered import CenteredMatrix, Standardization
 from pca_xp._solvers.basis import sample_orthonormal_rows
 from pca_xp._solvers.costs import JACOBI_SECONDS_PER_CUBE, OperatorTraits
 from pca_xp._solvers.problem import EigenProblem, EigenResult, Resources, Solver

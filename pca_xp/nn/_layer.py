@@ -1,4 +1,4 @@
-"""The PCA layer. `_buffers.py` defines its stored state, and `_mapping.py` applies it."""
+"""The PCA layer. `_buffers.py` defines its stored state, and applies it to tensors."""
 
 import functools
 import operator
@@ -47,6 +47,8 @@ from pca_xp.nn._buffers import (
     BUFFER_KEYS,
     STATE_DICT_VERSION,
     STREAM_KEY_PATTERN,
+    BufferMap,
+    MapName,
     StateFlags,
     create_placeholder_model,
     decode_buffers,
@@ -58,7 +60,6 @@ from pca_xp.nn._buffers import (
     read_flags,
     select_stream_entries,
 )
-from pca_xp.nn._mapping import BufferMap, MapName
 
 
 class PCA(torch.nn.Module):

@@ -10,7 +10,6 @@ from tests.support.accuracy import assert_accuracy_guarantee
 from tests.support.matrices import make_matrix_with_spectrum
 
 torch = pytest.importorskip("torch")
-from pca_xp._backends import onednn
 from pca_xp._backends.registry import get_backend
 
 
@@ -24,8 +23,8 @@ def onednn_calls(monkeypatch):
         recorded_calls.append(1)
         return linear(*args)
 
-    monkeypatch.setattr(onednn, "is_preferred", lambda: True)
-    monkeypatch.setattr(onednn, "MIN_ELEMENT_COUNT", 1000)
+    monkeypatch.setattr("pca_xp._backends.torch_linalg.is_onednn_preferred", lambda: True)
+    monkeypatch.setattr("pca_xp._backends.torch_linalg.MIN_ONEDNN_ELEMENTS", 1000)
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", record_call)
     return recorded_calls
 

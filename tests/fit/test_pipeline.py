@@ -126,7 +126,7 @@ def test_a_small_fit_makes_few_calls():
     pca, names, original = PCA(2), [], sys.getprofile()
 
     def record_call(frame, event, _):
-        if event == "call" and frame.f_globals["__name__"].startswith("pca_xp"):
+        if event == "call" and frame.f_code.co_filename.startswith(pca_xp.__path__[0]):
             names.append(frame.f_code.co_qualname)
 
     sys.setprofile(record_call)

@@ -5,10 +5,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pca_xp._backends.kernels import get_portable_kernels
-from pca_xp._data.centered import CenteredMatrix
+from pca_xp._data.centered import CenteredMatrix, Standardization
 from pca_xp._data.dispatch import create_source
 from pca_xp._data.first_pass import compute_statistics
-from pca_xp._data.standardization import Standardization
 from pca_xp._solvers.operators import create_operator
 from tests.support.accuracy import center_exactly
 from tests.support.libraries import to_numpy

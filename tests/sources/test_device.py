@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import pca_xp
 from pca_xp import PCA
-from pca_xp._backends import transfer
 from pca_xp._backends.registry import override_backend
 from pca_xp._data import transferred
 from tests.support.accuracy import assert_accuracy_guarantee
@@ -59,8 +58,8 @@ class DeferredStreamOps:
 def device(request, monkeypatch):
     """A value of `device`, with blocks so small that `X` takes many."""
     monkeypatch.setattr(transferred, "MAX_BLOCK_BYTES", 1 << 16)
-    monkeypatch.setattr(transfer, "BUFFER_BYTES", 1 << 14)
-    monkeypatch.setattr(transfer, "_MIN_BYTES_PER_THREAD", 1 << 12)
+    monkeypatch.setattr(transferred, "BUFFER_BYTES", 1 << 14)
+    monkeypatch.setattr(transferred, "_MIN_BYTES_PER_THREAD", 1 << 12)
     if request.param == "simulated":
         backend = create_rounding_backend()
         backend.executor.create_stream_ops = DeferredStreamOps
