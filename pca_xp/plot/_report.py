@@ -25,7 +25,6 @@ from pca_xp.plot._drawing import (
     draw_unit_circle,
     is_continuous,
 )
-from pca_xp.plot._html import Page
 from pca_xp.plot._plots import biplot, contributions
 from pca_xp.plot._values import (
     compute_row_distances,
@@ -74,6 +73,60 @@ td.marked {{ font-weight: bold; background: #dcebf7; }}
 </body>
 </html>
 """
+
+
+class Page:
+    """A sequence of elements. Every method escapes the text that it is given."""
+
+    def __init__(self) -> None:
+        self._elements: list[str] = []
+
+    def render_html(self, title: str) -> str:
+        return _PAGE.format(title=html.escape(title), body="\n".join(self._elements))
+
+    def add_text(self, tag: str, text: str) -> None:
+        self._elements.append(_format_elements(tag, [text]))
+
+    def add_list(self, items: Iterable[str]) -> None:
+        self._elements.append(f"<ul>{_format_elements('li', items)}</ul>")
+
+    def add_table(
+        self,
+        header: Sequence[str],
+        rows: Iterable[Sequence[str]],
+        is_marked: HostArray | None = None,
+    ) -> None:
+        """A row starts with its name. `is_marked` refers to the first cells after the names."""
+        marked = set() if is_marked is None else set(zip(*is_marked.nonzero(), strict=True))
+        body = ""
+        for row, (name, *cells) in enumerate(rows):
+            body += f"<tr>{_format_elements('th', [name])}"
+            for column, cell in enumerate(cells):
+                body += _format_elements(
+                    "td", [cell], ' class="marked"' * ((row, column) in marked)
+                )
+            body += "</tr>\n"
+        head = f"<thead><tr>{_format_elements('th', header)}</tr></thead>"
+        self._elements.append(
+            f'<div class="table"><table>{head}<tbody>\n{body}</tbody></table></div>'
+        )
+
+    @contextmanager
+    def add_figure(self, title: str, caption: str) -> Iterator[Axes]:
+        """Yield axes, then add them as an image, in which an SVG cannot run or load anything."""
+        figure, buffer = Figure((7, 5), layout="constrained"), io.BytesIO()
+        # The browser draws the text, so a name may have characters that Matplotlib's font lacks.
+        settings = {"svg.fonttype": "none", "svg.hashsalt": "pca_xp", "text.usetex": False}
+        with rc_context(settings), warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "Glyph .* missing from font|Matplotlib currently does not"
+            )
+            yield figure.subplots()
+            figure.savefig(buffer, format="svg", dpi=150, metadata={"Date": None})
+        encoded = base64.b64encode(buffer.getvalue()).decode("ascii")
+        image = f'<img alt="{html.escape(title)}" src="data:image/svg+xml;base64,{encoded}">'
+        caption = _format_elements("figcaption", [f"{title}. {caption}"])
+        self._elements.append(f"<figure>{image}{caption}</figure>")
 
 
 def render_report(
@@ -324,60 +377,6 @@ class _Report:
             note = "The features with the longest arrows are named. The circle has the radius 1."
             with self.page.add_figure(f"Loadings of {plane}", note) as ax:
                 draw_unit_circle(ax, points, ends, names, pair_titles)
-
-
-class Page:
-    """A sequence of elements. Every method escapes the text that it is given."""
-
-    def __init__(self) -> None:
-        self._elements: list[str] = []
-
-    def render_html(self, title: str) -> str:
-        return _PAGE.format(title=html.escape(title), body="\n".join(self._elements))
-
-    def add_text(self, tag: str, text: str) -> None:
-        self._elements.append(_format_elements(tag, [text]))
-
-    def add_list(self, items: Iterable[str]) -> None:
-        self._elements.append(f"<ul>{_format_elements('li', items)}</ul>")
-
-    def add_table(
-        self,
-        header: Sequence[str],
-        rows: Iterable[Sequence[str]],
-        is_marked: HostArray | None = None,
-    ) -> None:
-        """A row starts with its name. `is_marked` refers to the first cells after the names."""
-        marked = set() if is_marked is None else set(zip(*is_marked.nonzero(), strict=True))
-        body = ""
-        for row, (name, *cells) in enumerate(rows):
-            body += f"<tr>{_format_elements('th', [name])}"
-            for column, cell in enumerate(cells):
-                body += _format_elements(
-                    "td", [cell], ' class="marked"' * ((row, column) in marked)
-                )
-            body += "</tr>\n"
-        head = f"<thead><tr>{_format_elements('th', header)}</tr></thead>"
-        self._elements.append(
-            f'<div class="table"><table>{head}<tbody>\n{body}</tbody></table></div>'
-        )
-
-    @contextmanager
-    def add_figure(self, title: str, caption: str) -> Iterator[Axes]:
-        """Yield axes, then add them as an image, in which an SVG cannot run or load anything."""
-        figure, buffer = Figure((7, 5), layout="constrained"), io.BytesIO()
-        # The browser draws the text, so a name may have characters that Matplotlib's font lacks.
-        settings = {"svg.fonttype": "none", "svg.hashsalt": "pca_xp", "text.usetex": False}
-        with rc_context(settings), warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "Glyph .* missing from font|Matplotlib currently does not"
-            )
-            yield figure.subplots()
-            figure.savefig(buffer, format="svg", dpi=150, metadata={"Date": None})
-        encoded = base64.b64encode(buffer.getvalue()).decode("ascii")
-        image = f'<img alt="{html.escape(title)}" src="data:image/svg+xml;base64,{encoded}">'
-        caption = _format_elements("figcaption", [f"{title}. {caption}"])
-        self._elements.append(f"<figure>{image}{caption}</figure>")
 
 
 def _format_elements(tag: str, texts: Iterable[str], attributes: str = "") -> str:
