@@ -10,12 +10,16 @@ nox.options.sessions = ["lint", "types", "tests"]
 nox.options.default_venv_backend = "venv"  # pip, which honors the machine's own wheel settings
 nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
-# Each worker has two threads, so that the threaded passes run but do not oversubscribe the cores.
+# BLAS threads in several workers would compete for the cores, which doubles the time. The tests
+# with many blocks enable a second thread themselves.
 TEST_ENVIRONMENT = {
-    "OMP_NUM_THREADS": "2",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
     "OMP_WAIT_POLICY": "passive",
     "OPENBLAS_THREAD_TIMEOUT": "4",
 }
+# Compiling every module of PyTorch and JAX takes longer than compiling those that are imported.
+os.environ.setdefault("PIP_COMPILE", "0")
 
 
 def install_group(session, group, *arguments):
@@ -58,11 +62,9 @@ def run_sklearn_tests(session):
 
 @nox.session(name="tests-3.14", python="3.14")
 def run_python_314_tests(session):
-    """The tests that need h5py or ONNX Runtime, which have no build for Python 3.15."""
-    packages = "pytest", "h5py", "onnx", "onnxruntime", "onnxscript", "scikit-learn", "torch"
-    session.install(*packages, "-e", ".")
-    paths = "tests/test_nn.py", "tests/test_traced_layer.py", "tests/sources"
-    session.run("pytest", "-q", "-k", "hdf5 or onnx", *paths, env=TEST_ENVIRONMENT)
+    """h5py and ONNX Runtime have no build for Python 3.15. See `PCA_XP_ONNX_PYTHON` in .ci/run."""
+    session.install("pytest", "h5py", "onnxruntime", "-e", ".")
+    session.run("pytest", "-q", "-k", "hdf5", "tests/sources", env=TEST_ENVIRONMENT)
 
 
 @nox.session(name="bench")

@@ -1,10 +1,12 @@
 import dataclasses
 import functools
+import gc
 import importlib.util
 import os
 import signal
 
 import pytest
+from threadpoolctl import threadpool_limits
 
 from pca_xp._backends import cost_model
 from tests.support.libraries import FAST_KERNEL_LIBRARIES, GPU_LIBRARIES, LIBRARIES, open_library
@@ -34,6 +36,7 @@ def pytest_collection_modifyitems(items):
         return first_shapes.setdefault(item.function, parameters["shape"]) == parameters["shape"]
 
     items[:] = filter(is_kept, items)
+    gc.freeze()  # each collection would traverse all imported libraries
 
 
 def open_or_skip(config, name):
@@ -107,7 +110,8 @@ def set_block_bytes(request, monkeypatch):
             model = dataclasses.replace(backend.cost_model, max_small_input_elements=0, **sizes)
             monkeypatch.setattr(backend, "cost_model", model)
 
-    return set_size
+    with threadpool_limits(2):  # so that threads process the blocks
+        yield set_size
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import pytest
 
 import pca_xp
 from tests.support.matrices import make_matrix_with_spectrum
+from tests.support.onnx_runtime import run_in_onnx_runtime
 
 torch = pytest.importorskip("torch")
 from torch.testing import assert_close
@@ -121,13 +122,9 @@ def test_compiled_and_exported_layers_match_eager(x, options):
 
 @ignore_exporter_warnings
 def test_onnx_export_matches_eager(x, tmp_path):
-    pytest.importorskip("onnxscript")
-    runtime = pytest.importorskip("onnxruntime")
     x = x.cpu()
     layer = PCA(12, 3, whiten=True).fit(x).eval()
-    torch.onnx.export(layer, (x,), tmp_path / "pca.onnx", input_names=["x"], verbose=False)
-    (scores,) = runtime.InferenceSession(tmp_path / "pca.onnx").run(None, {"x": x.numpy()})
-    np.testing.assert_allclose(scores, layer(x), atol=1e-5)
+    np.testing.assert_allclose(run_in_onnx_runtime(layer, x, tmp_path), layer(x), atol=1e-5)
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)

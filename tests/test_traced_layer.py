@@ -4,6 +4,7 @@ import pytest
 
 import pca_xp
 from tests.fit.test_hard_inputs import HARD
+from tests.support.onnx_runtime import run_in_onnx_runtime
 
 torch = pytest.importorskip("torch")
 # PyTorch's compiler and exporters warn about their own internals.
@@ -25,9 +26,6 @@ def test_tracing_does_not_change_the_scores_of_hard_inputs(name):
 
 
 def test_onnx_centers_long_integers_exactly(tmp_path):
-    pytest.importorskip("onnxscript")
-    runtime, x = pytest.importorskip("onnxruntime"), torch.tensor(HARD["nanoseconds"])
+    x = torch.tensor(HARD["nanoseconds"])
     layer = pca_xp.nn.PCA(6, 2).fit(x).eval()
-    torch.onnx.export(layer, (x,), tmp_path / "pca.onnx", input_names=["x"], verbose=False)
-    (scores,) = runtime.InferenceSession(tmp_path / "pca.onnx").run(None, {"x": x.numpy()})
-    assert_same_scores(scores, layer(x))
+    assert_same_scores(run_in_onnx_runtime(layer, x, tmp_path), layer(x))
