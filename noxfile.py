@@ -20,6 +20,7 @@ TEST_ENVIRONMENT = {
 }
 # Compiling every module of PyTorch and JAX takes longer than compiling those that are imported.
 os.environ.setdefault("PIP_COMPILE", "0")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def install_group(session, group, *arguments):

@@ -1,12 +1,11 @@
 import dataclasses
 import functools
-import gc
 import importlib.util
 import os
 import signal
 
 import pytest
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from pca_xp._backends import cost_model
 from tests.support.libraries import FAST_KERNEL_LIBRARIES, GPU_LIBRARIES, LIBRARIES, open_library
@@ -31,12 +30,12 @@ def pytest_collection_modifyitems(items):
 
     def is_kept(item):
         parameters = getattr(getattr(item, "callspec", None), "params", {})
-        if "shape" not in parameters or parameters.get("xp") != "jax":
+        is_jax = any(isinstance(value, str) and value == "jax" for value in parameters.values())
+        if "shape" not in parameters or not is_jax:
             return True
         return first_shapes.setdefault(item.function, parameters["shape"]) == parameters["shape"]
 
     items[:] = filter(is_kept, items)
-    gc.freeze()  # each collection would traverse all imported libraries
 
 
 def open_or_skip(config, name):
@@ -110,8 +109,15 @@ def set_block_bytes(request, monkeypatch):
             model = dataclasses.replace(backend.cost_model, max_small_input_elements=0, **sizes)
             monkeypatch.setattr(backend, "cost_model", model)
 
-    with threadpool_limits(2):  # so that threads process the blocks
-        yield set_size
+    # Threads process the blocks only if BLAS has several. A `threadpool_limits` here would stop
+    # other threads from changing the count.
+    pools = ThreadpoolController().select(user_api="blas").lib_controllers
+    thread_counts = {pool: pool.num_threads for pool in pools}
+    for pool, count in thread_counts.items():
+        pool.set_num_threads(max(count, 2))
+    yield set_size
+    for pool, count in thread_counts.items():
+        pool.set_num_threads(count)
 
 
 @pytest.fixture
