@@ -3,6 +3,7 @@ import functools
 import importlib.util
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from threadpoolctl import ThreadpoolController
@@ -109,15 +110,19 @@ def set_block_bytes(request, monkeypatch):
             model = dataclasses.replace(backend.cost_model, max_small_input_elements=0, **sizes)
             monkeypatch.setattr(backend, "cost_model", model)
 
-    # Threads process the blocks only if BLAS has several. A `threadpool_limits` here would stop
-    # other threads from changing the count.
+    # Threads process the blocks only if BLAS has several.
     pools = ThreadpoolController().select(user_api="blas").lib_controllers
     thread_counts = {pool: pool.num_threads for pool in pools}
-    for pool, count in thread_counts.items():
-        pool.set_num_threads(max(count, 2))
+    set_thread_counts({pool: max(count, 2) for pool, count in thread_counts.items()})
     yield set_size
-    for pool, count in thread_counts.items():
-        pool.set_num_threads(count)
+    set_thread_counts(thread_counts)
+
+
+def set_thread_counts(counts):
+    """Use a temporary thread: while the one that set a count is alive, no other can change it."""
+    with ThreadPoolExecutor(1) as executor:
+        for pool, count in counts.items():
+            executor.submit(pool.set_num_threads, count).result()
 
 
 @pytest.fixture
