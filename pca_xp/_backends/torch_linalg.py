@@ -18,7 +18,9 @@ from pca_xp._backends.linalg import LinearAlgebra, use_product_dtype
 from pca_xp._backends.torch_autograd import is_plain_tensor, is_wrapped
 from pca_xp._core.errors import SolverError
 
-_PANEL_SIZE = 128
+# PyTorch has no symmetric product, so panels of this many columns compute one triangle.
+_PANEL_SIZE, _NARROW_PANEL_SIZE = 128, 48
+_MIN_NARROW_PANEL_ELEMENTS = 1 << 18  # for fewer, the further calls cost more than they save
 MIN_ONEDNN_ELEMENTS = 1 << 19  # each new shape costs a millisecond or two of code generation
 _ONEDNN_OPERATION = "_linear_pointwise"  # private in PyTorch, so `is_onednn_valid` tests it
 _MAX_ONEDNN_RUN_LENGTH = 1024  # longer sums exceed `RoundingError.from_bits(32)`
@@ -117,11 +119,16 @@ class TorchLinearAlgebra(LinearAlgebra):
 
     @use_product_dtype
     def compute_gram_matrix(self, x: Array) -> Array:
-        size = x.shape[-1]
-        if size < max(3 * _PANEL_SIZE, self.backend.cost_model.min_symmetric_size):
+        size, runs, multiply = x.shape[-1], [x], self.multiply_columns
+        is_narrow = size < 3 * _PANEL_SIZE
+        if size < max(2 * _NARROW_PANEL_SIZE, self.backend.cost_model.min_symmetric_size) or (
+            is_narrow and x.shape[-2] * size < _MIN_NARROW_PANEL_ELEMENTS
+        ):
             return super().compute_gram_matrix(x)
-        runs, multiply = [x], self.multiply_columns
-        if self._is_cpu and can_use_onednn(x):
+        panel_size = _PANEL_SIZE * (1 if size < 12 * _PANEL_SIZE else 2)
+        if is_narrow:
+            panel_size = _NARROW_PANEL_SIZE * (1 if size < 4 * _NARROW_PANEL_SIZE else 2)
+        elif self._is_cpu and can_use_onednn(x):
             runs, multiply = _split_into_runs(x), _multiply_columns_with_onednn
         elif self._is_cpu:
             multiply = _multiply_columns_directly
@@ -132,7 +139,6 @@ class TorchLinearAlgebra(LinearAlgebra):
             parts = (multiply(run[..., columns.start :], run[..., columns]) for run in runs)
             return functools.reduce(torch.Tensor.add_, parts)
 
-        panel_size = _PANEL_SIZE * (1 if size < 12 * _PANEL_SIZE else 2)
         return fill_gram_matrix(
             x.new_empty((*x.shape[:-2], size, size)), panel_size, multiply_panel
         )

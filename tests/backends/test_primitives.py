@@ -81,6 +81,14 @@ def test_float32_eigh_is_accurate_at_any_rank(xp, size, rank):
         assert_allclose(actual_eigenvectors @ actual_eigenvectors.T, np.eye(size), atol=1e-5)
 
 
+@pytest.mark.parametrize("shape", [(2800, 96), (2100, 131), (1500, 200), (2, 700, 383), (500, 400)])
+def test_a_gram_matrix_from_panels_matches_numpy(torch_xp, dtype, shape):
+    data = np.random.default_rng(0).standard_normal(shape).astype(dtype)
+    expected = data.mT.astype(np.float64) @ data
+    actual = to_numpy(torch_xp.backend.linalg.compute_gram_matrix(torch_xp.asarray(data)))
+    assert_allclose(actual, expected, rtol=0, atol=64 * np.finfo(dtype).eps * expected.max())
+
+
 def test_blocks_are_merged_in_order(xp):
     backend = get_backend(xp.asarray(np.zeros(1)))
     assert backend.executor.reduce_blocks(lambda i: [i], range(101), operator.iadd) == list(
