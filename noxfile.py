@@ -38,6 +38,7 @@ def run_linters(session):
 @nox.session(name="types")
 def check_types(session):
     install_group(session, "types", "-e", ".")
+    session.install("--no-deps", "torch")  # mypy reads its types, and needs no CUDA libraries
     session.run("mypy")
 
 
